@@ -7,9 +7,10 @@
 Crafter is by Danijar Hafner (2021); CrafterOOD by Stanić, Tang, Ha and Schmidhuber (2022).
 """
 
+import importlib
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numba
@@ -28,6 +29,9 @@ from crafter_runs.memory import reuse_freed_memory
 from crafter_runs.policy import load_policy
 from crafter_runs.recorder import RecordStats
 
+if TYPE_CHECKING:
+    import crafter_kernels as kernels
+
 __all__ = [
     "ABUNDANCE",
     "ACHIEVEMENTS",
@@ -42,6 +46,7 @@ __all__ = [
     "InputError",
     "RecordStats",
     "Tally",
+    "kernels",
     "load_policy",
     "read_episodes",
     "require",
@@ -55,6 +60,13 @@ __all__ = [
 
 MAX_ENVS = 65_536
 METADATA: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 10}
+
+
+def __getattr__(name: str) -> Any:
+    """Import `kernels` on first use, so that importing the environment does not load torch."""
+    if name == "kernels":
+        return importlib.import_module("crafter_kernels")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 class EnvBase:

@@ -477,6 +477,7 @@ def evaluate_run(run_dir: Path) -> dict[str, Any]:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    torch.set_flush_denormal(True)  # before torch starts its threads; subnormals slow Adam down eightfold on Intel
     try:
         args = tyro.cli(Args)
         summary = train_agent(args) if args.evaluate is None else evaluate_run(Path(args.evaluate).expanduser())

@@ -23,10 +23,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import crafter_ood_env as ood
-from crafter_ood_env import runs
+from crafter_ood_env import kernels, runs
 
 SCRIPT = Path(__file__)
-SMALL_MODEL_FLAGS = "--conv-layers 1 --conv-channels 4"
 MAX_EVAL_ENVS = 32
 METRIC_NAMES = "policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac", "grad_norm"
 
@@ -129,16 +128,6 @@ def init_layer(layer: Any, gain: float = math.sqrt(2)) -> Any:
     return layer
 
 
-class AlignedConv2d(nn.Conv2d):
-    """Computes nn.Conv2d with zero input channels appended up to a multiple of 8, which tensor cores need."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        padding = 0, 0, 0, 0, 0, -self.in_channels % 8
-        return self._conv_forward(
-            nn.functional.pad(inputs, padding), nn.functional.pad(self.weight, padding), self.bias
-        )
-
-
 class Trunk(nn.Module):
     """The size-preserving CNN, which outputs a feature vector for every pixel."""
 
@@ -149,10 +138,9 @@ class Trunk(nn.Module):
         activation_count = args.minibatch_size * args.image_size**2 * args.conv_layers * args.conv_channels
         runs.require_memory(args, 4 * activation_count, "a minibatch in --conv-layers x --conv-channels")
         self.channels = 3
-        self.convolutions = nn.Sequential()
+        self.convolutions = kernels.Sequential()  # torch's classes, with a faster algorithm on a CPU
         for _ in range(args.conv_layers):
-            layer_type = AlignedConv2d if self.channels % 8 and args.device.startswith("cuda") else nn.Conv2d
-            self.convolutions.append(init_layer(layer_type(self.channels, args.conv_channels, 5, padding=2)))
+            self.convolutions.append(init_layer(kernels.Conv2d(self.channels, args.conv_channels, 5, padding=2)))
             self.convolutions.append(nn.ReLU(inplace=True))
             self.channels = args.conv_channels
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -174,7 +162,7 @@ class SPCNN(nn.Module):
         runs.require_memory(
             args, 16 * feature_count * self.width, "the dense layer for --image-size and --conv-channels"
         )
-        self.dense = init_layer(nn.Linear(feature_count, self.width))
+        self.dense = init_layer(kernels.Linear(feature_count, self.width))
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.dense(self.trunk(obs).flatten(1)).relu()  # [B, 64 * 64 * 64] -> [B, 512]
@@ -473,8 +461,6 @@ def train_agent(args: Args) -> dict[str, Any]:
     with runs.open_run(SCRIPT, args, envs, state, checkpoint_objects) as run:  # restores the last checkpoint
         if run.is_finished:
             return run.read_summary()
-        if args.device == "cpu" and args.conv_layers * args.conv_channels >= 256:
-            print(f"The paper's trunk takes days on a CPU. For a small one, add {SMALL_MODEL_FLAGS}", file=sys.stderr)
         policy = make_policy(agent, args)
         train_step = make_train_step(agent, optimizer, args)
         final_step = args.total_timesteps // args.batch_size * args.batch_size
@@ -506,6 +492,7 @@ def evaluate_run(run_dir: Path) -> dict[str, Any]:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    torch.set_flush_denormal(True)  # before torch starts its threads; subnormals slow Adam down eightfold on Intel
     try:
         args = tyro.cli(Args)
         summary = train_agent(args) if args.evaluate is None else evaluate_run(Path(args.evaluate).expanduser())

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import crafter.constants
 import numpy as np
 
 from crafter_engine import game, render, rng, snapshot
@@ -110,7 +111,9 @@ def compile_worker() -> Any:
     integers = np.empty(1, np.int64)
     inputs = np.empty(1, WORLD), np.empty(1, rng.STREAM), integers, integers, integers
     outputs = np.empty((1, 1, 1, 1), np.uint8), np.empty((1, 1), REPORT)
-    return compile_cached(run_worker, (*inputs, *outputs, np.empty(1), *make_workspace(tiles)))
+    arguments = *inputs, *outputs, np.empty(1), *make_workspace(tiles)
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), crafter.constants.root / "data.yaml"]
+    return compile_cached(run_worker, arguments, sources, "Compiling the Crafter engine: about half a minute")
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""How the engine is compiled and cached, and two machine operations that numba lacks."""
+"""How numba code is compiled and cached, and two machine operations that numba lacks."""
 
 import hashlib
 import pickle
@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import crafter.constants
 import llvmlite.binding
 import numba
 import numba.extending
@@ -50,35 +49,38 @@ def copy_array(_: Any, source: types.Array, target: types.Array) -> Any:
 class CompileListener(event.Listener):
     """Prints a notice when compilation starts. numba sends no event on a cache hit."""
 
-    has_printed = False
+    def __init__(self, notice: str) -> None:
+        self.notice = notice
+        self.has_printed = False
 
     def on_start(self, _: event.Event) -> None:
         if not self.has_printed:
-            print("Compiling the Crafter engine: about half a minute, the first time only.", file=sys.stderr)
+            print(f"{self.notice}, the first time only.", file=sys.stderr)
         self.has_printed = True
 
     def on_end(self, _: event.Event) -> None:
         pass
 
 
-def compile_cached(function: Callable[..., None], example_arguments: tuple[Any, ...]) -> Any:
-    """Compile the engine's entry point, or load it from numba's cache.
+def compile_cached(
+    function: Callable[..., None], example_arguments: tuple, sources: list[Path], notice: str, parallel: bool = False
+) -> Any:
+    """Compile an entry point, or load it from numba's cache.
 
-    numba watches only the entry point's own file, so the cache's name gets a digest of all else that is compiled in.
+    numba watches only the entry point's own file, so the cache's name gets a digest of the `sources` compiled into it.
     With the processor in the digest too, processes that share a cache file write the same thing to it, atomically.
     """
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), crafter.constants.root / "data.yaml"]
     host = llvmlite.binding.get_host_cpu_name(), llvmlite.binding.get_host_cpu_features().flatten()
     toolchain = repr((host, numba.__version__, version("opensimplex"))).encode()
     digest = hashlib.sha256(toolchain + b"".join(path.read_bytes() for path in sources)).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:16]}"
     signature = tuple(numba.typeof(argument) for argument in example_arguments)
     try:
-        dispatcher = njit(cache=True, nogil=True, error_model="numpy")(function)
+        dispatcher = njit(cache=True, nogil=True, parallel=parallel, error_model="numpy")(function)
     except RuntimeError as error:
         raise OSError(f"numba has no writable cache directory: set NUMBA_CACHE_DIR to one ({error})") from None
     try:
-        with event.install_listener("numba:compile", CompileListener()):
+        with event.install_listener("numba:compile", CompileListener(notice)):
             dispatcher.compile(signature)
     except (EOFError, pickle.UnpicklingError, OSError) as error:
         raise OSError(

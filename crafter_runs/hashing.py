@@ -10,7 +10,7 @@ from typing import Any
 
 from crafter_engine.settings import InputError
 
-PROJECT_MODULES = {"crafter_ood_env", "crafter_engine", "crafter_runs"}
+PROJECT_MODULES = {"crafter_ood_env", "crafter_engine", "crafter_kernels", "crafter_runs"}
 TEXTURE_NAME = re.compile(r"(tree|cow|zombie|stone|coal|skeleton)[123]\.png", re.IGNORECASE)
 
 

@@ -36,6 +36,14 @@ SCRIPT_HASHES = {  # oldest release first; tests/test_release.py prints the entr
         "ppo_spcnn.py": "114d72bd5045",
         "ppo_tile.py": "58d70d954585",
     },
+    "0.5.0": {
+        "ppo_ca.py": "5b8c124dfa68",
+        "ppo_cnn.py": "e730b9bb7e46",
+        "ppo_lstm.py": "d762c88835ef",
+        "ppo_sa.py": "ea7827ec50f8",
+        "ppo_spcnn.py": "83196f5617d5",
+        "ppo_tile.py": "92614e7b5ae2",
+    },
 }
 RESULT_CHANGES = {  # the releases that changed a script's algorithm, so that its earlier runs are another experiment
     "ppo_sa.py": ["0.2.0"],

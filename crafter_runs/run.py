@@ -67,10 +67,8 @@ class Run:
 
     def track_progress(self, minibatches: Iterable[T]) -> Iterator[T]:
         """Yield `minibatches`, and advance the progress bar after each one."""
-        steps_per_minibatch = self.args.minibatch_size / self.args.update_epochs
-        for count, minibatch in enumerate(minibatches, 1):
-            yield minibatch
-            self.progress.advance_to(self.state.step + min(count * steps_per_minibatch, self.args.batch_size))
+        count = self.args.update_epochs * self.args.batch_size // self.args.minibatch_size
+        return self.progress.track_update(minibatches, self.state.step, self.args.batch_size, count)
 
     def log_scalars(self, values: Mapping[str, float]) -> None:
         """Log `values` by tag at the current step, to TensorBoard and, with --track, to W&B."""

@@ -2,7 +2,6 @@ import importlib
 import shlex
 import signal
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -55,11 +54,9 @@ def run_update(script, agent, optimizer, rollout, args):
     return script.update_agent(train_step, script.sample_minibatches(rollout, args))
 
 
-def use_gpu_trunk(script, monkeypatch):
-    """Make the script's trunk use its GPU layers on a CPU."""
-    if hasattr(script, "Trunk"):
-        trunk_type = script.Trunk
-        monkeypatch.setattr(script, "Trunk", lambda args: trunk_type(replace(args, device="cuda", evaluate="run")))
+def use_gpu_trunk(monkeypatch):
+    """Make convolutions take their GPU path on a CPU."""
+    monkeypatch.setattr("crafter_kernels.convolution.needs_alignment", lambda _: True)
 
 
 def copy_script(path, *replacements, source="ppo_cnn.py"):

@@ -52,14 +52,14 @@ def test_script_reproduces_and_resumes_its_predecessor(script, old_script):
     expected = train_old_script(old_script, "old", anneal_lr=True, final_episodes=1)
     actual = train_briefly(script, "new", anneal_lr=True, final_episodes=1, **old_flags)
     shutil.copytree("old", "old continued by old")
-    if script.__name__ == "ppo_ca":  # its split key and value weights round differently
+    if script.__name__ in ("ppo_ca", "ppo_sa"):  # their attention rounds differently
         torch.testing.assert_close(read_checkpoint("new")["agent"], read_checkpoint("old")["agent"])
     else:
         assert_same_training("new", "old")
         assert [actual[name] for name in SCORES] == [expected[name] for name in SCORES]
     train_old_script(old_script, "old continued by old", anneal_lr=True, final_episodes=1, total_timesteps=1280)
     train_briefly(script, "old", anneal_lr=True, final_episodes=1, total_timesteps=1280)
-    tolerance = 1e-5 if script.__name__ == "ppo_ca" else 0
+    tolerance = 1e-5 if script.__name__ in ("ppo_ca", "ppo_sa") else 0
     expected_weights = read_checkpoint("old continued by old")["agent"]
     torch.testing.assert_close(read_checkpoint("old")["agent"], expected_weights, atol=tolerance, rtol=0)
     # The run's own copy continues it, also from a checkpoint that this release wrote.

@@ -26,8 +26,8 @@ OWN_DEFAULTS = {
 
 
 def read_definitions(name):
-    """Return a script's definitions and flags as text, without its encoder, schedule and CPU advice."""
-    text = re.sub(r".*\n.*\{SMALL_MODEL_FLAGS\}.*\n", "", (ROOT / name).read_text(encoding="utf-8"))
+    """Return a script's definitions and flags as text, without its encoder and schedule."""
+    text = (ROOT / name).read_text(encoding="utf-8")
     text = re.sub(r"(self.encoder = )\w+", r"\1Encoder", text)
     schedule = r"( +if args.anneal_lr:| +warmup_factor = .*\n +decay_factor = .*)\n +set_learning_rate.*\n"
     lines = (text := re.sub(schedule, "", text)).splitlines()
@@ -43,7 +43,6 @@ def read_definitions(name):
         elif isinstance(node, ast.FunctionDef | ast.ClassDef):
             first_line = min(part.lineno for part in [node, *node.decorator_list])
             definitions[node.name] = "\n".join(lines[first_line - 1 : node.end_lineno])
-    definitions.pop("SMALL_MODEL_FLAGS", None)
     return definitions
 
 

@@ -20,7 +20,7 @@ def enable_graphs(monkeypatch):
         prepare = script.prepare
         monkeypatch.setattr(script, "prepare", lambda args: replace(prepare(args), cuda_graphs=args.cuda_graphs))
         monkeypatch.setattr(script.ood, "CrafterVectorEnv", functools.partial(CrafterVectorEnv, length=100))
-        use_gpu_trunk(script, monkeypatch)
+        use_gpu_trunk(monkeypatch)
 
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)  # its tensors cannot be replayed
     with patch_cuda_graphs(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):

@@ -62,7 +62,7 @@ COMPARISONS = [  # the reference's flags, the one change, and the tolerance
 @pytest.mark.parametrize(("reference", "change", "tolerance"), COMPARISONS)
 def test_gradient_matches_reference(script, reference, change, tolerance, monkeypatch):
     if change == {"compile": True}:
-        use_gpu_trunk(script, monkeypatch)
+        use_gpu_trunk(monkeypatch)
     actual = compute_gradient(script, **reference | change)
     expected = compute_gradient(script, **reference)
     assert_close(actual, expected, tolerance)

@@ -177,20 +177,6 @@ def test_memory_is_reset_between_evaluation_episodes(monkeypatch):
     assert is_zero == [True, False, False, True, False, False, True]
 
 
-def test_aligned_convolutions_match_the_standard_ones():
-    results = []
-    for device in "cpu", "cuda":
-        torch.manual_seed(0)
-        trunk = ppo_spcnn.Trunk(ppo_spcnn.Args(conv_layers=2, conv_channels=6, device=device, evaluate="run"))
-        assert isinstance(trunk.convolutions[0], ppo_spcnn.AlignedConv2d) == (device == "cuda")
-        features = trunk(make_frames(2, size=36))
-        assert features.is_contiguous()  # channels-last
-        results.append(
-            [trunk.state_dict(), features, torch.autograd.grad(features.square().mean(), list(trunk.parameters()))]
-        )
-    torch.testing.assert_close(*results)
-
-
 def test_joint_initialization_is_one_orthogonal_matrix():
     layer = build_agent(ppo_sa, **SMALL_TRUNK_FLAGS).encoder.last
     weight = torch.cat([layer.query.weight, layer.key.weight, layer.value.weight])
