@@ -31,7 +31,7 @@ class AdjacentPatchesFunction(torch.autograd.Function):
         image_grad = patch_grad.new_empty(context.image_shape)
         image_grad[:, row_count * size :] = 0
         image_grad[:, :, column_count * size :] = 0
-        covered_grad = image_grad[:, : row_count * size, : column_count * size]
+        covered_grad = image_grad.narrow(1, 0, row_count * size).narrow(2, 0, column_count * size)
         covered_grad.view(len(image_grad), row_count, size, column_count, size, -1).copy_(patch_grad.transpose(2, 3))
         return image_grad, None
 

@@ -153,7 +153,7 @@ def restore_tiles(tiles: np.ndarray, strips: np.ndarray) -> None:
 
 
 @jit
-def get_next_range(array: np.ndarray, i: int, j: int, lead: int) -> tuple[int, int]:
+def get_next_range(array: np.ndarray, i: int, j: int, lead: int) -> tuple[np.int64, int]:
     """Divide `array` into 12 x 12 parts, and return the address and the byte count of the `lead`th after (i, j)."""
     byte_count = array.strides[0] // POINT_COUNT
     return np.int64(array.ctypes.data) + (i * POINT_COUNT + j + lead) % POINT_COUNT**2 * byte_count, byte_count

@@ -87,6 +87,8 @@ def test_winograd_matches_reference_on_random_shapes(seed):
 def test_paper_trunk_matches_reference_on_real_frames(thread_count):
     torch.set_num_threads(thread_count)
     layers = ppo_ca.Trunk(ppo_ca.Args(device="cpu")).convolutions
+    for layer in layers[::2]:  # with zero biases, black regions lie exactly on ReLU's kink
+        nn.init.normal_(layer.bias, std=0.01)
     pixels = make_frames(1).permute(0, 3, 1, 2) / 255
     features = layers[:2](pixels).detach().requires_grad_()
     assert get_algorithm(layers[2], features) is convolution.convolve_by_winograd

@@ -11,10 +11,10 @@ def test_expected_duration_counts_the_rollout_and_omits_the_first_minibatch(monk
     meter = progress.Progress(1000, 73_000)
     clock.now += 20
     for index in meter.track_update(range(80), first_step=1000, step_count=1000, count=80):
-        clock.now += 1 if index else 9
+        clock.now += 1 if index else 3
     assert capsys.readouterr().err.splitlines()[:3] == [
         "1,000/73,000 steps",
         "Expected duration, as measured on this machine: 2.0 hours plus evaluations",  # 72 x (20 + 80) seconds
         "1,075/73,000 steps, 1:59:52 left, 10.0 steps/s",
     ]
-    assert meter.rate == 1000 / 108
+    assert meter.rate == 1000 / 102

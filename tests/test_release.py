@@ -17,7 +17,8 @@ from crafter_runs.hashing import hash_code
 from crafter_runs.releases import SCRIPT_HASHES, VERSIONS
 
 WORLD_LAYOUT_OF_FORMAT_1 = "066af96284b8"
-PROJECT_MODULE = r"crafter_(engine|kernels|runs|ood_env)|ppo_|internal|(launch|report|record|attention|confirm|speed|pictures|train_shared)$"
+TOOL_NAMES = "|".join(path.stem for path in ROOT.glob("benchmark/*.py"))
+PROJECT_MODULE = rf"crafter_|ppo_|internal|({TOOL_NAMES})$"
 ALLOWED_IMPORTS = {
     "ppo_*.py": r"crafter_ood_env",
     "crafter_ood_env.py": r"crafter_(engine|kernels|runs|ood_env)",
