@@ -18,3 +18,12 @@ def test_expected_duration_counts_the_rollout_and_omits_the_first_minibatch(monk
         "1,075/73,000 steps, 1:59:52 left, 10.0 steps/s",
     ]
     assert meter.rate == 1000 / 102
+
+
+def test_log_file_gets_one_line_per_interval(monkeypatch, capsys):
+    clock = types.SimpleNamespace(now=0)
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    meter = progress.Progress(0, 100)
+    for clock.now in range(1, 101):
+        meter.advance_to(clock.now)
+    assert capsys.readouterr().err.splitlines() == [f"{step}/100 steps" for step in (0, 30, 60, 90)]

@@ -28,7 +28,6 @@ import ppo_spcnn
 import ppo_tile
 from crafter_engine.state import WORLD
 from crafter_ood_env import SCORES, InputError, load_policy, runs
-from crafter_runs import progress
 
 BUDGET = 2048
 
@@ -327,20 +326,6 @@ def test_track_is_neutral_and_resumes_the_same_wandb_run(finished_run_dir, monke
     logs = list(Path("run/wandb").glob("offline-run-*/*.wandb"))
     assert {path.stem for path in logs} == {f"run-{Path('run/wandb_id.txt').read_text()}"}
     assert any(b"losses/value_loss" in path.read_bytes() for path in logs)
-
-
-def test_log_file_gets_one_progress_line_per_interval(monkeypatch, capsys):
-    clock = iter(range(101))
-    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    meter = progress.Progress(0, 100)
-    for step in range(1, 101):
-        meter.advance_to(step)
-    assert [line.partition(" ")[0] for line in capsys.readouterr().err.split("\n")] == [
-        "30/100",
-        "60/100",
-        "90/100",
-        "",
-    ]
 
 
 @pytest.mark.parametrize(
