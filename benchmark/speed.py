@@ -99,6 +99,7 @@ def set_up_training(agent_name: str, flags: str, is_peer: bool) -> Round:
     """A round is a rollout and its update. On a CPU, a full trunk gets a one-minibatch rollout: same cost per step."""
     import torch
 
+    torch.set_flush_denormal(not is_peer)  # as a script's command line does
     path, argv = resolve_agent(agent_name, shlex.split(flags))
     script = load_script(path)
     args = script.prepare(parse_args(path, argv))
