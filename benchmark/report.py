@@ -114,8 +114,7 @@ def write_comparison(methods: Sequence[Method], score: str, directory: Path) -> 
 def replace_report(staging_directory: Path, output_directory: Path) -> None:
     """Move the new files into `output_directory`, and delete those that only the previous report had."""
     manifest_path = output_directory / MANIFEST
-    old_names = ["learning_curves.png", "success_rates.png"]  # 0.1.0 wrote these, and no manifest
-    old_names = runs.read_json(manifest_path)["files"] if manifest_path.exists() else old_names
+    old_names = runs.read_json(manifest_path)["files"] if manifest_path.exists() else []
     new_names = sorted(path.name for path in staging_directory.iterdir())
     for name in old_names:
         (output_directory / Path(name).name).unlink(missing_ok=True)

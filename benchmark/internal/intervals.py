@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy import stats
 
 NO_INTERVAL = math.nan, math.nan
 
@@ -13,27 +13,23 @@ def compute_interval(values: Sequence[float]) -> tuple[float, float]:
     """Return Student's t interval of the mean."""
     if len(values) < 2:
         return NO_INTERVAL
-    margin = stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(len(values))
-    return float(np.mean(values) - margin), float(np.mean(values) + margin)
+    if not np.ptp(values):  # SciPy's interval is NaN
+        return values[0], values[0]
+    return tuple(stats.ttest_1samp(values, 0).confidence_interval())
 
 
 def compute_prediction_interval(values: Sequence[float]) -> tuple[float, float]:
     """Return the interval for the value of one more seed."""
     if len(values) < 2:
         return NO_INTERVAL
-    margin = stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) * math.sqrt(1 + 1 / len(values))
+    margin = stats.t.ppf(0.975, len(values) - 1) * np.std(values, ddof=1) * math.sqrt(1 + 1 / len(values))
     return float(np.mean(values) - margin), float(np.mean(values) + margin)
 
 
 def compute_difference_interval(values: Sequence[float], baseline: Sequence[float]) -> tuple[float, float]:
     """Return Welch's interval of mean(values) - mean(baseline)."""
-    counts = np.array([len(values), len(baseline)])
-    if counts.min() < 2:
+    if min(len(values), len(baseline)) < 2:
         return NO_INTERVAL
-    variances = np.array([np.var(values, ddof=1), np.var(baseline, ddof=1)]) / counts
-    difference = np.mean(values) - np.mean(baseline)
-    margin = 0.0
-    if variances.any():
-        degrees_of_freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
-        margin = stdtrit(degrees_of_freedom, 0.975) * math.sqrt(variances.sum())
-    return float(difference - margin), float(difference + margin)
+    if not np.ptp(values) and not np.ptp(baseline):  # SciPy's interval is NaN
+        return values[0] - baseline[0], values[0] - baseline[0]
+    return tuple(stats.ttest_ind(values, baseline, equal_var=False).confidence_interval())

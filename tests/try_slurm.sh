@@ -6,7 +6,7 @@ set -euo pipefail
 if [[ $(hostname) != localhost ]]; then # Slurm listens wherever the host's name points
   exec unshare --uts bash -c 'hostname localhost && exec bash "$0"' "$0"
 fi
-benchmark_dir=$(cd "$(dirname "$0")" && pwd)
+benchmark_dir=$(cd "$(dirname "$0")/../benchmark" && pwd)
 work_dir=$(mktemp -d)
 chmod 755 "$work_dir"
 daemons=()
