@@ -8,25 +8,19 @@ The paper is "An Investigation into the Open World Survival Game Crafter" (Stani
 """
 
 import math
-import signal
-import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import imageio.v2 as imageio
 import torch
 import tyro
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import crafter_ood_env as ood
-from crafter_ood_env import require, runs
+from crafter_ood_env import kernels, require, runs
 
 SCRIPT = Path(__file__)
-MAX_EVAL_ENVS = 32
 METRIC_NAMES = "policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac", "grad_norm"
 
 
@@ -235,6 +229,10 @@ def compute_gae(rewards: Tensor, values: Tensor, dones: Tensor, gamma: float, ga
     return advantages
 
 
+def compute_explained_variance(rollout: Rollout) -> float:
+    return 1 - float(rollout.advantages.var() / (rollout.returns.var() + 1e-8))
+
+
 def compute_ppo_loss(logprobs: Tensor, values: Tensor, batch: Rollout, args: Args) -> tuple[Tensor, Tensor]:
     """Return the loss, and the metrics in METRIC_NAMES apart from grad_norm."""
     log_ratio = logprobs.gather(-1, batch.actions[..., None]).squeeze(-1) - batch.logprobs
@@ -250,7 +248,7 @@ def compute_ppo_loss(logprobs: Tensor, values: Tensor, batch: Rollout, args: Arg
     return loss, torch.stack([policy_loss, value_loss, entropy, approx_kl, clip_fraction]).detach()
 
 
-def minibatch_loss(agent: Agent, batch: Rollout, args: Args) -> tuple[Tensor, Tensor]:
+def compute_minibatch_loss(agent: Agent, batch: Rollout, args: Args) -> tuple[Tensor, Tensor]:
     """Return the loss to minimize and its metrics. Auxiliary losses go here."""
     logprobs, values = agent(batch.obs)
     return compute_ppo_loss(logprobs, values, batch, args)
@@ -274,49 +272,12 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) ->
         group["lr"] = group["lr"].fill_(learning_rate) if isinstance(group["lr"], Tensor) else learning_rate
 
 
-def compile_function(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    if not args.compile:
-        return function
-    # "reduce-overhead" records guarded CUDA graphs of its own, which cannot be nested in wrap_cuda_graph's.
-    return torch.compile(function, dynamic=False, mode="default" if args.cuda_graphs else "reduce-overhead")
-
-
-def wrap_cuda_graph(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    """With --cuda-graphs, replay `function` as one graph per input shape. The next call overwrites the outputs."""
-    if not args.cuda_graphs:
-        return function
-    graphs: dict[tuple, tuple] = {}
-    stream = torch.cuda.Stream(args.device)
-
-    def call_graph(*inputs: Tensor) -> Any:
-        shapes = tuple(tensor.shape for tensor in inputs)
-        if shapes in graphs:
-            graph, static_inputs, static_outputs = graphs[shapes]
-            for static_input, tensor in zip(static_inputs, inputs, strict=True):
-                static_input.copy_(tensor, non_blocking=True)
-            graph.replay()
-            return static_outputs
-        static_inputs = [tensor.clone() for tensor in inputs]
-        torch.cuda.synchronize(args.device)
-        with torch.cuda.stream(stream):
-            outputs = function(*static_inputs)  # the warm-up is the real first call: capture executes no kernel
-        graph = torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.graph(graph, stream=stream):
-                graphs[shapes] = graph, static_inputs, function(*static_inputs)
-        except RuntimeError as error:
-            raise ood.InputError(f"capture failed; run without --cuda-graphs: {error.__context__ or error}") from error
-        return outputs
-
-    return call_graph
-
-
 def make_policy(agent: Agent, args: Args) -> Callable[..., Any]:
-    return wrap_cuda_graph(compile_function(agent, args), args)
+    return kernels.wrap_cuda_graph(kernels.compile_function(agent, args), args)
 
 
 def make_train_step(agent: Agent, optimizer: torch.optim.Optimizer, args: Args) -> Callable[..., Tensor]:
-    compute_loss = compile_function(minibatch_loss, args)
+    compute_loss = kernels.compile_function(compute_minibatch_loss, args)
 
     def train_step(*batch: Tensor) -> Tensor:
         """Take one gradient step and return the metrics. Nothing here synchronizes with a GPU."""
@@ -327,7 +288,7 @@ def make_train_step(agent: Agent, optimizer: torch.optim.Optimizer, args: Args) 
         optimizer.step()
         return torch.cat([metrics, grad_norm[None]])
 
-    return wrap_cuda_graph(train_step, args)
+    return kernels.wrap_cuda_graph(train_step, args)
 
 
 def update_agent(train_step: Callable[..., Tensor], minibatches: Iterable[Rollout]) -> dict[str, float]:
@@ -336,10 +297,10 @@ def update_agent(train_step: Callable[..., Tensor], minibatches: Iterable[Rollou
     return dict(zip(METRIC_NAMES, metrics.mean(0).tolist(), strict=True))
 
 
-def make_envs(args: Args, number: int, setting: str = "train", held_out: bool = False) -> ood.CrafterVectorEnv:
-    """Make `number` environments in the "train" or the "eval" setting. No seed trains on a held-out world."""
+def make_envs(args: Args, env_count: int, setting: str = "train", held_out: bool = False) -> ood.CrafterVectorEnv:
+    """Make `env_count` environments in the "train" or the "eval" setting. No seed trains on a held-out world."""
     return ood.CrafterVectorEnv(
-        num_envs=number,
+        num_envs=env_count,
         autoreset_mode="SameStep",
         threads=torch.get_num_threads(),
         variant_probs=getattr(args, f"ood_{setting}"),
@@ -352,82 +313,23 @@ def make_envs(args: Args, number: int, setting: str = "train", held_out: bool = 
 
 
 @torch.no_grad()
-def play(agent: Agent, envs: ood.CrafterVectorEnv, seed: int, playing: Tensor, device: str) -> Iterator[Any]:
-    """Yield the frames after the reset and after each step. The mask `playing` marks the environments that count."""
+def play(agent: Agent, envs: ood.CrafterVectorEnv, seed: int, active_mask: Tensor, device: str) -> Iterator[Any]:
+    """Yield the frames after the reset and after each step. `active_mask` marks the environments that count."""
     frames, _ = envs.reset(seed=seed)
     actions = torch.zeros(envs.num_envs, dtype=torch.long)
     while True:
         yield frames
-        mask = playing if device == "cpu" else torch.ones_like(playing)  # cuDNN retunes for each new batch size
+        mask = active_mask if device == "cpu" else torch.ones_like(active_mask)  # cuDNN retunes for each batch size
         logprobs, _ = agent(torch.from_numpy(frames)[mask].to(device))
         actions[mask] = sample_actions(logprobs.cpu())
         frames, *_ = envs.step(actions.numpy())
 
 
-def evaluate(
-    agent: Agent, args: Args, setting: str, episode_count: int, step: int, video_path: Path | None = None
-) -> list[ood.Episode]:
-    """Start `episode_count` episodes and play each to its end. Taking the first to finish would favour early deaths."""
-    episodes: list[ood.Episode] = []
-    if not episode_count:
-        return episodes
-    env_count = min(episode_count, MAX_EVAL_ENVS)
-    envs = make_envs(args, env_count, setting, held_out=True)
-    active_mask = torch.ones(env_count, dtype=torch.bool)
-    seed = abs(hash((args.seed, step)))
-    with (
-        torch.random.fork_rng(devices=[]),  # leaves training's random stream unchanged
-        imageio.get_writer(video_path, fps=8) if video_path else nullcontext() as video_writer,
-        tqdm(desc="evaluating", total=episode_count, unit="episode", leave=False, delay=3, disable=None) as bar,
-    ):
-        torch.default_generator.manual_seed(seed)
-        for _ in play(agent, envs, seed, active_mask, args.device):
-            for i, episode in envs.finished.items():
-                if active_mask[i]:
-                    episodes.append(episode)
-                    active_mask[i] = len(episodes) + env_count <= episode_count
-                    bar.update()
-            if len(episodes) == episode_count:
-                break
-            if video_writer is not None:
-                video_writer.append_data(envs.large_frame())
-    return episodes
-
-
-def record_video(agent: Agent, args: Args, setting: str, step: int, directory: Path) -> None:
-    if args.capture_video:
-        directory.mkdir(parents=True, exist_ok=True)
-        evaluate(agent, args, setting, 1, step, directory / f"step-{step}-{setting}.mp4")
-
-
-def evaluate_final_policy(agent: Agent, args: Args, step: int, video_directory: Path) -> dict[str, ood.Tally]:
-    tallies = {}
-    for name, setting in ("final_score", "train"), ("final_eval_score", "eval"):
-        tallies[name] = ood.Tally().add(evaluate(agent, args, setting, args.final_episodes, step))
-        record_video(agent, args, setting, step, video_directory)
-    return tallies
-
-
 def prepare(args: Args) -> Args:
-    """Validate the flags, resolve those that depend on the device, and configure torch."""
+    """Validate the flags, resolve those that depend on the device, and set torch's threads and seed."""
     runs.check_flags(args)
-    args = runs.migrate_args(SCRIPT, args)  # a run of an earlier release resumes with that release's algorithm
-    device = runs.select_device(args.device)
-    is_gpu = device != "cpu"
-    default_precision: Any = "bfloat16" if is_gpu else "float32"
-    args = replace(
-        args,
-        device=device,
-        precision=default_precision if args.precision == "auto" else args.precision,
-        compile=is_gpu if args.compile is None else args.compile,
-        cuda_graphs=args.cuda_graphs and is_gpu,
-        texture_dir=runs.resolve_path(args.texture_dir),
-        init_from=runs.resolve_path(args.init_from),
-    )
+    args = runs.configure_torch(args)
     runs.require_memory(args, args.batch_size * (3 * args.image_size**2 + 200), "a rollout of --num-envs x --num-steps")
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.manual_seed(args.seed)
-    torch.backends.cudnn.benchmark = True
     return args
 
 
@@ -448,44 +350,27 @@ def train_agent(args: Args) -> dict[str, Any]:
             return run.read_summary()
         policy = make_policy(agent, args)
         train_step = make_train_step(agent, optimizer, args)
+        evaluator = runs.Evaluator(agent, args, make_envs, play)
         final_step = args.total_timesteps // args.batch_size * args.batch_size
         while state.step < final_step:
             if args.anneal_lr:
                 set_learning_rate(optimizer, args.learning_rate * (1 - state.step / final_step))
             rollout, episodes = collect_rollout(agent, policy, envs, state, args)
             metrics = update_agent(train_step, run.track_progress(sample_minibatches(rollout, args)))
+            metrics["explained_variance"] = compute_explained_variance(rollout)
             del rollout  # free it before collect_rollout allocates the next one
             state.step += args.batch_size
             run.log_iteration(episodes, metrics)  # raises if a metric is not finite
+            run.log_scalars({"charts/learning_rate": float(optimizer.param_groups[0]["lr"])})
             if run.is_evaluation_due():
-                run.log_evaluation(evaluate(agent, args, "eval", args.eval_episodes, state.step))
-                record_video(agent, args, "eval", state.step, run.directory / "videos")
+                run.log_evaluation(evaluator.evaluate("eval", args.eval_episodes, state.step))
+                evaluator.record_video("eval", state.step, run.directory / "videos")
             run.save_checkpoint_if_due()
-        return run.write_summary(evaluate_final_policy(agent, args, state.step, run.directory / "videos"))
-
-
-def evaluate_run(run_dir: Path) -> dict[str, Any]:
-    """Score a saved policy. Flags that are absent from the command line take the run's values."""
-    args = prepare(runs.parse_evaluation_args(run_dir, SCRIPT, Args))
-    agent = Agent(args).to(args.device)
-    step = runs.load_weights(run_dir, agent, args.total_timesteps)
-    name = runs.unique_name("evaluate")
-    summary = ood.summarize(**evaluate_final_policy(agent, args, step, run_dir / "videos" / name))
-    runs.write_evaluation(run_dir / "evaluations" / f"{name}.json", args, step, summary)
-    return summary
+        return run.write_summary(evaluator.score_final_policy(state.step, run.directory / "videos"))
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    torch.set_flush_denormal(True)  # before torch starts its threads; subnormals slow Adam down eightfold on Intel
-    try:
-        args = tyro.cli(Args)
-        summary = train_agent(args) if args.evaluate is None else evaluate_run(Path(args.evaluate).expanduser())
-        print(ood.score_table(summary))
-    except (ood.InputError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    runs.run_cli(SCRIPT, Args, Agent, prepare, make_envs, play, train_agent)
 
 
 if __name__ == "__main__":

@@ -6,28 +6,25 @@
 
 Its inputs are pixels, rewards, episode ends and its own actions. Its priors include the screen's layout and that a
 reward above 0.5 marks an event; docs/tile.md lists them all. It has no digit templates, and learns its recipes.
+
+After the flags, the sections are: geometry, records, learned tables, network, encoder, rewards, replay, rollout,
+losses and PPO.
 """
 
 import math
-import signal
-import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import imageio.v2 as imageio
 import torch
 import tyro
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import crafter_ood_env as ood
-from crafter_ood_env import runs
+from crafter_ood_env import kernels, runs
 
 SCRIPT = Path(__file__)
-MAX_EVAL_ENVS = 32
 METRIC_NAMES = "policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac", "grad_norm"
 
 
@@ -70,21 +67,15 @@ class Args:
     """give the network a summary of the episode so far"""
     event_bonus: float = 4.0
     """intrinsic reward for an event, scaled by its rarity in recent episodes"""
-    picture_bonus: float = 0.0
-    """as --event-bonus, for a transition between two images of an item tile"""
-    context_bonus: float = 0.0
-    """as --event-bonus, for changing item tiles while a given other item tile is filled"""
     station_bonus: float = 1.5
     """as --event-bonus, for holding an item next to one or two stations, which are tiles that the agent has placed"""
     long_coef: float = 0.5
     """coefficient of the advantage from a second critic, with gamma 0.99 and lambda 0.8"""
     effect_coef: float = 1.0
     """coefficient of the loss for predicting which item tiles an action changes, and whether an event follows"""
-    effect_shift: float = 0.0
-    """logit added to an action per unit of predicted event probability"""
     replay_size: int = 48
     """replayed steps per minibatch, from the segments that led to events"""
-    run_up: int = 8
+    max_segment_steps: int = 8
     """maximum number of steps stored before an event"""
     imitation_coef: float = 0.1
     """coefficient of the imitation loss on replayed steps"""
@@ -96,8 +87,6 @@ class Args:
     """coefficient of the consistency loss on randomly recoloured tiles; 0 turns all recolouring off"""
     flat_colour_prob: float = 0.5
     """probability that recolouring gives one colour to several of a tile's colours, instead of to similar pixels"""
-    level_input: bool = False
-    """give the network each item tile's level, learned from the order in which its images first appear"""
     keep_coef: float = 0.7
     """shaping reward per unit change of log(1 + level), for items that several actions consume"""
     need_coef: float = 0.5
@@ -120,20 +109,12 @@ class Args:
     """logit added to the next action toward a rare product whose ingredients are all held"""
     mask_shift: float = 3.0
     """logit subtracted from an action whose learned costs or stations are missing"""
-    goal_shift: float = 0.0
-    """logit added to a move toward landmarks, weighted by how much their items are needed"""
-    goal_coef: float = 0.0
-    """shaping reward for approaching the landmarks of rare items"""
     plan_coef: float = 3.0
     """shaping reward for progress toward rare products"""
     frontier: bool = True
     """map the area that the episode has seen, and give the network the unseen fraction in each direction"""
     frontier_coef: float = 0.015
     """shaping reward per newly seen cell of 2 x 2 tiles"""
-    death_penalty: float = 0.0
-    """subtracted from the reward when an episode terminates"""
-    input_version: Literal[1, 2] = 2
-    """1 selects the inputs that policies saved by release 0.1.0 were trained on"""
 
     ood_train: tuple[float, ...] = (1.0,)
     """probability of variant 1 in training, with the rest split evenly; or four probabilities"""
@@ -209,6 +190,8 @@ MAP_SIZE = 32  # cells of 2 x 2 tiles along each side of the seen map, which wra
 LONG_GAMMA = 0.99  # of the second critic
 LONG_GAE_LAMBDA = 0.8
 
+# --- Geometry ---
+
 # An offset is the complex number x + yj, in tiles from the player, with y pointing down the screen.
 TILE_OFFSETS = (torch.arange(-4, 5) + 1j * torch.arange(-3, 4)[:, None]).flatten()  # [63]
 NEAR_OFFSETS = torch.tensor([-1, 1, -1j, 1j, -1 - 1j, 1 - 1j, -1 + 1j, 1 + 1j, 0])
@@ -252,6 +235,30 @@ FRONTIER_WEIGHTS = (nn.functional.normalize(FRONTIER_VECTORS) @ MOVE_VECTORS.T).
 FRONTIER_WEIGHTS /= FRONTIER_WEIGHTS.sum(0)
 
 
+def extract_tiles(frames: Tensor, first_row: int = 0) -> Tensor:
+    """Return the screen's 9 x 9 tiles, each flattened: [B, 81, 147]. Seven rows show the world and two the items."""
+    size = frames.shape[1] // 9
+    border = frames.shape[1] % 9 // 2
+    screen = frames[:, border + first_row * size : border + 9 * size, border : border + 9 * size]
+    return screen.reshape(len(frames), -1, size, 9, 3 * size).transpose(2, 3).reshape(len(frames), -1, 3 * size**2)
+
+
+def hash_item_tiles(frames: Tensor) -> Tensor:
+    """Return a hash of each item tile's pixels, which is 0 for a black tile: [B, 16]."""
+    item_tiles = extract_tiles(frames, first_row=7)[:, :ITEM_COUNT].double()
+    return item_tiles @ torch.arange(1, item_tiles.shape[2] + 1).double() ** 3
+
+
+def is_monochrome(frames: Tensor) -> Tensor:
+    """Return whether red equals green on and beside the player, as it does only during sleep: [B]."""
+    size = frames.shape[1] // 9
+    pixels = frames[:, 3 * size : 4 * size + 1, 3 * size : 6 * size]
+    return (pixels[..., 0] == pixels[..., 1]).flatten(1).all(1)
+
+
+# --- Records ---
+
+
 class Memory(NamedTuple):
     """A summary of each environment's episode so far, as views [num_envs, size] of one tensor."""
 
@@ -293,7 +300,8 @@ MEMORY_FIELD_SIZES = Memory(
     position=2,
     seen_map=MAP_SIZE**2,
 )
-MEMORY_INPUT_SIZE = sum(MEMORY_FIELD_SIZES[: Memory._fields.index("move_averages")])  # the fields that are input as is
+MEMORY_INPUTS = Memory._fields[: Memory._fields.index("move_averages")]  # the fields that the network gets unchanged
+FRAME_INPUTS = "filled_items", "light"  # those of them that come from the current frame, which --no-memory keeps
 POOLED_INPUT_SIZE = 24 * EMBEDDING_SIZE + MEMORY_FIELD_SIZES.move_averages
 
 
@@ -303,7 +311,6 @@ class Features(NamedTuple):
     memory: Any
     landmark_directions: Any  # [move, class]
     landmark_proximities: Any
-    levels: Any
     frontier_directions: Any  # [move]
     goal_directions: Any  # [move]
     goal_proximity: Any
@@ -313,15 +320,14 @@ class Features(NamedTuple):
 
 def get_feature_sizes(args: Args) -> Features:
     return Features(
-        memory=MEMORY_INPUT_SIZE,
+        memory=sum(getattr(MEMORY_FIELD_SIZES, name) for name in MEMORY_INPUTS),
         landmark_directions=4 * LANDMARK_COUNT * args.landmarks,
         landmark_proximities=LANDMARK_COUNT * args.landmarks,
-        levels=4 * ITEM_COUNT * args.level_input,
         frontier_directions=4 * args.frontier,
         goal_directions=4 * args.rules,
         goal_proximity=1 * args.rules,
         action_shifts=ACTION_COUNT * args.rules,
-        heading=4 * (not args.egocentric and args.input_version > 1),
+        heading=4 * (not args.egocentric),
     )
 
 
@@ -335,13 +341,67 @@ def split_observation(obs: Tensor, args: Args) -> list[Tensor]:
 
 def select_faced_tiles(near_tiles: Tensor, obs: Tensor, args: Args) -> Tensor:
     """Return the faced one of `near_tiles` [B, 9, ...]. With --no-egocentric, `obs` ends with the one-hot heading."""
-    if args.egocentric or args.input_version == 1:
+    if args.egocentric:
         return near_tiles[:, UP]
     return near_tiles.take_along_dim(obs[:, -4:].argmax(1)[:, None, None], dim=1)[:, 0]
 
 
-def make_dense_block(input_size: int, output_size: int) -> nn.Module:
-    return nn.Sequential(init_layer(nn.Linear(input_size, output_size), gain=1.0), nn.LayerNorm(output_size), nn.ReLU())
+class Plan(NamedTuple):
+    """What the `RuleModel` infers from each environment's items and stations."""
+
+    stations: Tensor  # bool [B, 17]: whether a tile that action a places is next to the player
+    conditions: Tensor  # [B]: a bit per held item and per adjacent station
+    failure_counts: Tensor  # [B, 17]: stored failures whose conditions include these
+    action_shifts: Tensor  # [B, 17]
+    rare_item_weights: Tensor  # [B, 16]: of rare items that the episode can still collect for the first time
+    goal_weights: Tensor  # [B, 16]: those, plus missing ingredients and low needs
+    progress: Tensor  # [B]: toward the products that the episode has not made
+
+
+class Observation(NamedTuple):
+    inputs: Tensor  # float16 [B, 4763] on the agent's device; `split_observation` splits it
+    frames: Tensor
+    item_hashes: Tensor
+    faced_tiles: Tensor
+    faced_embeddings: Tensor
+    move_directions: Tensor  # [B, 4]: the screen direction of each of the network's moves
+    potentials: Tensor  # [B]: an increase within an episode is a shaping reward
+    plan: Any  # a `Plan`, or None with --no-rules
+
+
+class Outcome(NamedTuple):
+    item_hashes: Tensor  # after the step
+    effects: Tensor  # bool [B, 17]: which item tiles changed, and whether there was an event
+    rewards: Tensor
+    dones: Tensor
+
+
+@dataclass
+class State:
+    """The loop's state between rollouts. Every field is checkpointed.
+
+    An occurrence is an event, or an item held next to stations. A tuple identifies it.
+    """
+
+    obs: Tensor
+    memory: Tensor | None = None  # ObservationEncoder.storage
+    return_moments: Tensor = field(default_factory=lambda: torch.tensor([[0.0, 0.0], [1.0, 1.0]]))  # first, second
+    occurrence_rates: dict[tuple, float] = field(default_factory=dict)  # over about the last 100 episodes
+    episode_occurrences: dict[int, dict[tuple, bool]] = field(default_factory=dict)  # by environment
+    centroids: Tensor = field(default_factory=lambda: torch.zeros(1, EMBEDDING_SIZE))  # of the tiles faced at events
+    replay: dict[tuple, list[Tensor]] = field(default_factory=dict)  # for each event, the latest segments before it
+    step: int = 0
+
+
+def get_rarity(state: State, key: tuple) -> float:
+    return max(0.0, 1 - state.occurrence_rates.get(key, 0.0))
+
+
+def has_items(event_key: tuple) -> bool:
+    return len(event_key) == 3  # ("event", action, items), as opposed to ("event", cluster)
+
+
+# --- Learned tables ---
 
 
 class ItemLevels(nn.Module):
@@ -352,12 +412,12 @@ class ItemLevels(nn.Module):
         self.hashes = nn.Buffer(torch.full((ITEM_COUNT, MAX_LEVEL_COUNT), -1.0, dtype=torch.float64))  # -1: not seen
         self.consumers = nn.Buffer(torch.zeros(ITEM_COUNT, ACTION_COUNT, dtype=torch.bool))  # actions that lower it
 
-    def look_up(self, item_hashes: Tensor) -> Tensor:
+    def get_levels(self, item_hashes: Tensor) -> Tensor:
         """Return the level of each item tile, or -1 for an image that is not in the table: [B, 16]."""
         is_known, levels = (item_hashes[..., None] == self.hashes.cpu()).max(-1)
         return torch.where(is_known, levels, -1)
 
-    def record_step(self, old_hashes: Tensor, outcome: "Outcome", actions: Tensor) -> list[tuple[int, int, int, int]]:
+    def record_step(self, old_hashes: Tensor, outcome: Outcome, actions: Tensor) -> list[tuple[int, int, int, int]]:
         """Extend the table, and return (environment, item, old level, new level) for each change of known levels."""
         if self.hashes[0, 0] < 0:
             self.hashes[:, 0] = old_hashes[0]  # the first frame of training defines level 0
@@ -396,18 +456,6 @@ class LandmarkClassifier(nn.Module):
     def compute_thresholds(self, margin: float) -> Tensor:
         """Return the logit above which each class is detected. A class with few examples has more false positives."""
         return 1 + margin / (1 + self.example_counts.cpu() / 64)
-
-
-class Plan(NamedTuple):
-    """What the `RuleModel` infers from each environment's items and stations."""
-
-    stations: Tensor  # bool [B, 17]: whether a tile that action a places is next to the player
-    conditions: Tensor  # [B]: a bit per held item and per adjacent station
-    failure_counts: Tensor  # [B, 17]: stored failures whose conditions include these
-    action_shifts: Tensor  # [B, 17]
-    rare_item_weights: Tensor  # [B, 16]: of rare items that the episode can still collect for the first time
-    goal_weights: Tensor  # [B, 16]: those, plus missing ingredients and low needs
-    progress: Tensor  # [B]: toward the products that the episode has not made
 
 
 class RuleModel(nn.Module):
@@ -453,7 +501,7 @@ class RuleModel(nn.Module):
         return Plan(stations, conditions, failure_counts, shifts, rare_item_weights, goal_weights, progress.sum(1))
 
     def record_step(
-        self, observation: "Observation", actions: Tensor, outcome: "Outcome", level_changes: list[tuple]
+        self, observation: Observation, actions: Tensor, outcome: Outcome, level_changes: list[tuple]
     ) -> None:
         plan = observation.plan
         is_success = outcome.effects[:, NEED_COUNT:ITEM_COUNT].any(1)
@@ -475,7 +523,7 @@ class RuleModel(nn.Module):
             elif j >= NEED_COUNT:
                 self.tools[j] *= observation.item_hashes[i] > 0
 
-    def update_weights(self, state: "State") -> None:
+    def update_weights(self, state: State) -> None:
         action_rates = torch.zeros(ACTION_COUNT)
         for key in filter(has_items, state.replay):
             _, action, items = key
@@ -485,11 +533,18 @@ class RuleModel(nn.Module):
         self.action_weights[:] = (0.1 + (1 - action_rates).relu() ** 2) * self.costs.any(1)
 
 
+# --- Network ---
+
+
+def make_dense_block(input_size: int, output_size: int) -> nn.Module:
+    return nn.Sequential(init_layer(nn.Linear(input_size, output_size), gain=1.0), nn.LayerNorm(output_size), nn.ReLU())
+
+
 class Agent(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         runs.check_range(args, "replay_size", 0, 4096)
-        runs.check_range(args, "run_up", 0, 10_000)
+        runs.check_range(args, "max_segment_steps", 0, 10_000)
         runs.check_range(args, "warmup_steps", 0, 10**12)
         runs.check_range(args, "flat_colour_prob", 0, 1)
         self.args = args
@@ -509,16 +564,18 @@ class Agent(nn.Module):
         self.effects = init_layer(nn.Linear(192, ACTION_COUNT * (ITEM_COUNT + 1)), gain=0.1)
         self.actor = init_layer(nn.Linear(256, ACTION_COUNT), gain=0.01)
         direction_size = 2 * EMBEDDING_SIZE + LANDMARK_COUNT * args.landmarks + args.rules + args.frontier
-        self.wish = init_layer(nn.Linear(256, direction_size), gain=0.01)  # the query of the move head
+        self.move_query = init_layer(nn.Linear(256, direction_size), gain=0.01)
         self.critic = init_layer(nn.Linear(256, 2), gain=0.1)
-        self.untried = nn.Buffer(torch.ones(ACTION_COUNT))  # each action's weight in the log barrier
-        uses_levels = args.level_input or args.keep_coef or args.need_coef or args.landmarks or args.rules
+        self.barrier_weights = nn.Buffer(torch.ones(ACTION_COUNT))
+        uses_levels = args.keep_coef or args.need_coef or args.landmarks or args.rules
         self.levels: Any = ItemLevels() if uses_levels else None
         self.landmarks: Any = LandmarkClassifier(tile_size) if args.landmarks else None
         self.rules: Any = RuleModel() if args.rules else None
 
     def enter_autocast(self) -> torch.autocast:
-        return torch.autocast(self.untried.device.type, torch.bfloat16, enabled=self.args.precision == "bfloat16")
+        return torch.autocast(
+            self.barrier_weights.device.type, torch.bfloat16, enabled=self.args.precision == "bfloat16"
+        )
 
     def embed_tiles(self, tiles: Tensor) -> Tensor:
         with self.enter_autocast():
@@ -543,35 +600,15 @@ class Agent(nn.Module):
         parts = [pooled[:, : 4 * EMBEDDING_SIZE], 5 * features.landmark_directions]
         parts += [10 * features.goal_directions, 10 * features.frontier_directions]
         direction_features = torch.cat([near[:, :4], *(part.unflatten(1, (4, -1)) for part in parts)], dim=2)
-        move_logits = 0.2 * (direction_features * self.wish(hidden)[:, None]).sum(-1)
+        move_logits = 0.2 * (direction_features * self.move_query(hidden)[:, None]).sum(-1)
         logits = self.actor(hidden)
         if self.args.rules:
-            move_logits = move_logits + self.args.goal_shift * features.goal_directions
             logits = logits + SHIFT_SCALE * features.action_shifts
         logits = logits + nn.functional.pad(move_logits, (1, ACTION_COUNT - 5))
-        logits = logits + self.args.effect_shift * effect_logits[..., -1].detach().sigmoid()
         return logits.log_softmax(-1), self.critic(hidden), effect_logits
 
 
-def extract_tiles(frames: Tensor, first_row: int = 0) -> Tensor:
-    """Return the screen's 9 x 9 tiles, each flattened: [B, 81, 147]. Seven rows show the world and two the items."""
-    size = frames.shape[1] // 9
-    border = frames.shape[1] % 9 // 2
-    screen = frames[:, border + first_row * size : border + 9 * size, border : border + 9 * size]
-    return screen.reshape(len(frames), -1, size, 9, 3 * size).transpose(2, 3).reshape(len(frames), -1, 3 * size**2)
-
-
-def hash_item_tiles(frames: Tensor) -> Tensor:
-    """Return a hash of each item tile's pixels, which is 0 for a black tile: [B, 16]."""
-    item_tiles = extract_tiles(frames, first_row=7)[:, :ITEM_COUNT].double()
-    return item_tiles @ torch.arange(1, item_tiles.shape[2] + 1).double() ** 3
-
-
-def is_monochrome(frames: Tensor) -> Tensor:
-    """Return whether red equals green on and beside the player, as it does only during sleep: [B]."""
-    size = frames.shape[1] // 9
-    pixels = frames[:, 3 * size : 4 * size + 1, 3 * size : 6 * size]
-    return (pixels[..., 0] == pixels[..., 1]).flatten(1).all(1)
+# --- Encoder ---
 
 
 def detect_stations(landmark_logits: Tensor) -> Tensor:
@@ -579,24 +616,6 @@ def detect_stations(landmark_logits: Tensor) -> Tensor:
     logits = landmark_logits[:, NEAR_TILE_INDICES[UP, :8]]
     item_logits = logits[..., NEED_COUNT:ITEM_COUNT].amax(-1, keepdim=True)
     return (logits[..., ITEM_COUNT:] > 1 + item_logits.relu()).any(1)
-
-
-class Observation(NamedTuple):
-    inputs: Tensor  # float16 [B, 4763] on the agent's device; `split_observation` splits it
-    frames: Tensor
-    item_hashes: Tensor
-    faced_tiles: Tensor
-    faced_embeddings: Tensor
-    move_directions: Tensor  # [B, 4]: the screen direction of each of the network's moves
-    potentials: Tensor  # [B]: an increase within an episode is a shaping reward
-    plan: Any  # a `Plan`, or None with --no-rules
-
-
-class Outcome(NamedTuple):
-    item_hashes: Tensor  # after the step
-    effects: Tensor  # bool [B, 17]: which item tiles changed, and whether there was an event
-    rewards: Tensor
-    dones: Tensor
 
 
 class ObservationEncoder:
@@ -635,16 +654,6 @@ class ObservationEncoder:
         near_tiles = tiles[rows, NEAR_TILE_INDICES[view_direction]]
         memory.filled_items[:] = item_hashes > 0
         memory.light[:] = near_tiles[:, :4].reshape(len(frames), -1, 3).float().mean(1) / 64 - 1
-        parts = [
-            near_tiles,
-            tiles[:, 63 : 63 + ITEM_COUNT] / 64,
-            POOLING_WEIGHTS[view_direction] @ embeddings,
-            memory.move_averages.view(-1, 4, 2)[rows, move_directions] * args.memory,
-            self.storage[:, :MEMORY_INPUT_SIZE] * args.memory,
-        ]
-        if not args.memory and args.input_version > 1:  # these two fields come from the current frame
-            start = sum(MEMORY_FIELD_SIZES[: Memory._fields.index("filled_items")])
-            parts[-1][:, start : start + ITEM_COUNT + 3] = torch.cat([memory.filled_items, memory.light], dim=1)
         displacements = self.measure_displacements(embeddings) if args.landmarks or args.frontier else torch.empty(0)
         offsets = torch.zeros(len(frames), LANDMARK_COUNT, 2)
         logits = torch.zeros(len(frames), 1, LANDMARK_COUNT).expand(-1, 63, -1)
@@ -654,25 +663,33 @@ class ObservationEncoder:
         distances = offsets.abs().sum(-1)
         scales = (0.6 + 0.8 * 0.9**distances) / distances.clamp(min=1)
         directions = (MOVE_VECTORS[move_directions] @ offsets.mT).relu() * scales[:, None]  # [B, move, class]
-        if args.landmarks:
-            parts += [directions, 2 * 0.85**distances * (distances > 0)]
-        if args.level_input or args.rules:
-            levels = self.agent.levels.look_up(item_hashes).clamp(min=0)
-        if args.level_input:
-            parts += [levels / 9, levels >= 2, levels >= 4, levels >= 7]
+        memory_inputs = [getattr(memory, name) * (args.memory or name in FRAME_INPUTS) for name in MEMORY_INPUTS]
+        features = {"memory": torch.cat(memory_inputs, dim=1)}  # by the field names of `Features`
         potentials = torch.zeros(len(frames))
+        plan = None
+        if args.landmarks:
+            features["landmark_directions"] = directions
+            features["landmark_proximities"] = 2 * 0.85**distances * (distances > 0)
         if args.frontier:
-            parts.append(self.update_seen_map(displacements).gather(1, move_directions))
+            features["frontier_directions"] = self.update_seen_map(displacements).gather(1, move_directions)
             potentials += args.frontier_coef * memory.seen_map.sum(1)
-        plan = self.agent.rules.make_plan(levels, detect_stations(logits), memory, args) if args.rules else None
-        if plan:
-            goal_directions = (directions[..., :ITEM_COUNT] * plan.goal_weights[:, None]).sum(-1)
+        if args.rules:
+            levels = self.agent.levels.get_levels(item_hashes).clamp(min=0)
+            plan = self.agent.rules.make_plan(levels, detect_stations(logits), memory, args)
             proximities = (0.92**distances * (distances > 0))[:, :ITEM_COUNT]
-            goal_proximity = (plan.rare_item_weights * proximities).sum(1)
-            parts += [goal_directions, 2 * goal_proximity[:, None], plan.action_shifts / SHIFT_SCALE]
-            potentials += args.goal_coef * goal_proximity + args.plan_coef * plan.progress
-        if not args.egocentric and args.input_version > 1:
-            parts.append(torch.eye(4)[heading])
+            features["goal_directions"] = (directions[..., :ITEM_COUNT] * plan.goal_weights[:, None]).sum(-1)
+            features["goal_proximity"] = 2 * (plan.rare_item_weights * proximities).sum(1, keepdim=True)
+            features["action_shifts"] = plan.action_shifts / SHIFT_SCALE
+            potentials += args.plan_coef * plan.progress
+        if not args.egocentric:
+            features["heading"] = torch.eye(4)[heading]
+        parts = [  # in the order of `split_observation`
+            near_tiles,
+            tiles[:, 63 : 63 + ITEM_COUNT] / 64,
+            POOLING_WEIGHTS[view_direction] @ embeddings,
+            memory.move_averages.view(-1, 4, 2)[rows, move_directions] * args.memory,
+            *Features(**dict.fromkeys(Features._fields, torch.empty(len(frames), 0)) | features),
+        ]
         inputs = torch.cat([part.half().flatten(1) for part in parts], dim=1).to(args.device)
         faced = self.env_indices, NEAR_TILE_INDICES[heading, UP]
         return Observation(
@@ -730,12 +747,11 @@ class ObservationEncoder:
         has_item_change = changed_items[:, NEED_COUNT:].any(1, keepdim=True)
         is_event = rewards[:, None] > 0.5
         is_move = (env_actions >= 1) & (env_actions <= 4)
-        if self.agent.args.input_version > 1:
-            # A sleeping player ignores its action, also on the step on which damage wakes it.
-            is_hurt = (memory.reward[:, 0] < 0) | (rewards < 0)
-            is_ignored = is_monochrome(observation.frames) & (is_monochrome(next_frames) | is_hurt)
-            env_actions = env_actions * ~is_ignored
-            is_move &= ~is_ignored
+        # A sleeping player ignores its action, also on the step on which damage wakes it.
+        is_hurt = (memory.reward[:, 0] < 0) | (rewards < 0)
+        is_ignored = is_monochrome(observation.frames) & (is_monochrome(next_frames) | is_hurt)
+        env_actions = env_actions * ~is_ignored
+        is_move &= ~is_ignored
         directions = (env_actions - 1).clamp(0, 3)
         action = torch.eye(ACTION_COUNT)[torch.where(is_move, 1, env_actions)]
         is_repeat = (memory.action * action).sum(1, keepdim=True)
@@ -754,76 +770,47 @@ class ObservationEncoder:
         return Outcome(item_hashes, torch.cat([changed_items, is_event], dim=1), rewards, dones)
 
 
-@dataclass
-class State:
-    """The loop's state between rollouts. Every field is checkpointed.
-
-    An occurrence is an event, an item tile's transition, a context, or an item held next to stations.
-    A tuple identifies it.
-    """
-
-    obs: Tensor
-    memory: Tensor | None = None  # ObservationEncoder.storage
-    moments: Tensor = field(default_factory=lambda: torch.tensor([[0.0, 0.0], [1.0, 1.0]]))  # of returns: first, second
-    rates: dict[tuple, float] = field(default_factory=dict)  # of each occurrence, over about the last 100 episodes
-    seen: dict[int, dict[tuple, bool]] = field(default_factory=dict)  # the occurrences in each environment's episode
-    looks: Tensor = field(default_factory=lambda: torch.zeros(1, EMBEDDING_SIZE))  # centroids of tiles faced at events
-    replay: dict[tuple, list[Tensor]] = field(default_factory=dict)  # for each event, the latest segments before it
-    step: int = 0
-
-
-def get_rarity(state: State, key: tuple) -> float:
-    return max(0.0, 1 - state.rates.get(key, 0.0))
+# --- Rewards ---
 
 
 def record_occurrence(state: State, env_index: int, key: tuple) -> float:
     """Count an occurrence and return its rarity, or 0 if the environment's episode has already had it."""
-    seen = state.seen.setdefault(env_index, {})
-    if key in seen:
+    occurrences = state.episode_occurrences.setdefault(env_index, {})
+    if key in occurrences:
         return 0.0
     rarity = get_rarity(state, key)
-    seen[key] = True
-    state.rates[key] = state.rates.get(key, 0.0) + 0.01
+    occurrences[key] = True
+    state.occurrence_rates[key] = state.occurrence_rates.get(key, 0.0) + 0.01
     return rarity
 
 
 def assign_cluster(state: State, embedding: Tensor) -> int:
     """Return the index of the nearest centroid by cosine similarity, or of a new one if none is similar."""
     embedding = nn.functional.normalize(embedding - embedding.mean(), dim=0)
-    similarity, index = (state.looks @ embedding).max(0)
+    similarity, index = (state.centroids @ embedding).max(0)
     if similarity < 0.7:
-        state.looks = torch.cat([state.looks, embedding[None]])
-        return len(state.looks) - 1
-    state.looks[index] = nn.functional.normalize(state.looks[index].lerp(embedding, 0.1), dim=0)
+        state.centroids = torch.cat([state.centroids, embedding[None]])
+        return len(state.centroids) - 1
+    state.centroids[index] = nn.functional.normalize(state.centroids[index].lerp(embedding, 0.1), dim=0)
     return int(index)
 
 
-def compute_intrinsic_rewards(
+def compute_event_bonuses(
     state: State, observation: Observation, actions: Tensor, outcome: Outcome, args: Args
 ) -> tuple[Tensor, dict[int, tuple]]:
-    """Return each environment's bonus for rare occurrences, and the keys of this step's events by environment."""
+    """Return each environment's bonus for a rare event, and the keys of this step's events by environment."""
     bonuses = [0.0] * len(actions)
     event_keys: dict[int, tuple] = {}
-    columns = actions, outcome.effects, observation.item_hashes, outcome.item_hashes, outcome.rewards, outcome.dones
-    rows = zip(*(column.tolist() for column in columns), strict=True)
-    for i, (action, effects, old_hashes, new_hashes, reward, done) in enumerate(rows):
+    rows = zip(actions.tolist(), outcome.effects.tolist(), outcome.dones.tolist(), strict=True)
+    for i, (action, effects, done) in enumerate(rows):
         if done:
-            state.seen[i] = {}
-            state.rates = {key: 0.99 * rate for key, rate in state.rates.items()}
-        elif any(effects):
-            changed_tiles = [j for j in range(ITEM_COUNT) if effects[j]]
-            items = tuple(j for j in changed_tiles if j >= NEED_COUNT)
-            if effects[-1]:  # an event is identified by its action and items, or else by the faced tile
-                details = (action, items) if items else (assign_cluster(state, observation.faced_embeddings[i]),)
-                event_keys[i] = ("event", *details)
-                bonuses[i] += args.event_bonus * record_occurrence(state, i, event_keys[i]) ** 2
-            picture_keys = [("picture", j, old_hashes[j], new_hashes[j]) for j in changed_tiles if reward >= 0]
-            context_keys = [
-                ("context", action, items, j) for j in range(NEED_COUNT, ITEM_COUNT) if items and old_hashes[j]
-            ]
-            picture_rarity = max([record_occurrence(state, i, key) for key in picture_keys], default=0)
-            context_rarity = max([record_occurrence(state, i, key) for key in context_keys], default=0)
-            bonuses[i] += args.picture_bonus * picture_rarity**2 + args.context_bonus * context_rarity**4
+            state.episode_occurrences[i] = {}
+            state.occurrence_rates = {key: 0.99 * rate for key, rate in state.occurrence_rates.items()}
+        elif effects[-1]:  # an event is identified by its action and items, or else by the faced tile
+            items = tuple(j for j in range(NEED_COUNT, ITEM_COUNT) if effects[j])
+            details = (action, items) if items else (assign_cluster(state, observation.faced_embeddings[i]),)
+            event_keys[i] = ("event", *details)
+            bonuses[i] = args.event_bonus * record_occurrence(state, i, event_keys[i]) ** 2
     return torch.tensor(bonuses), event_keys
 
 
@@ -839,7 +826,7 @@ def compute_station_bonuses(state: State, observation: Observation, args: Args) 
     return args.station_bonus * torch.tensor(bonuses)
 
 
-def compute_shaping_rewards(agent: Agent, level_changes: list[tuple[int, int, int, int]], args: Args) -> Tensor:
+def compute_shaping_rewards(agent: Agent, level_changes: list[tuple], args: Args) -> Tensor:
     """Reward restoring a need in proportion to its deficit, and holding items that at least two actions consume."""
     rewards = [0.0] * args.num_envs
     consumer_counts = agent.levels.consumers.sum(1).tolist()
@@ -871,16 +858,38 @@ def store_landmark_examples(
             )
 
 
+def update_tables(
+    encoder: ObservationEncoder, observation: Observation, actions: Tensor, outcome: Outcome, next_frames: Tensor
+) -> list[tuple]:
+    """Learn levels, landmark examples and rules from a step, and return its level changes."""
+    agent = encoder.agent
+    if agent.levels is None:
+        return []
+    level_changes = agent.levels.record_step(observation.item_hashes, outcome, actions)
+    if agent.args.landmarks:
+        store_landmark_examples(encoder, observation, actions, next_frames, level_changes)
+    if agent.args.rules:
+        agent.rules.record_step(observation, actions, outcome, level_changes)
+    return level_changes
+
+
+def compute_rewards(agent: Agent, outcome: Outcome, bonuses: Tensor, level_changes: list[tuple], args: Args) -> Tensor:
+    """Return a step's rewards, apart from those that depend on the next observation: [num_envs, critic]."""
+    rewards = outcome.rewards.float() + bonuses
+    if level_changes:
+        rewards += compute_shaping_rewards(agent, level_changes, args)
+    return rewards[:, None].repeat(1, 2)
+
+
+# --- Replay ---
+
+
 def store_replay_segments(state: State, rows: Tensor, dones: Tensor, events: list[tuple], args: Args) -> None:
     """Store the steps up to each event, more for rarer events. `rows` is [num_steps, num_envs, row size]."""
     for t, i, key in events:
         episode_starts = (dones[:t, i].nonzero()[:, 0] + 1).tolist()
-        first_step = max(0, t - round(args.run_up * get_rarity(state, key) ** 2), *episode_starts)
+        first_step = max(0, t - round(args.max_segment_steps * get_rarity(state, key) ** 2), *episode_starts)
         state.replay[key] = [*state.replay.get(key, [])[-31:], rows[first_step : t + 1, i].clone()]
-
-
-def has_items(event_key: tuple) -> bool:
-    return len(event_key) == 3  # ("event", action, items), as opposed to ("event", cluster)
 
 
 def update_barrier_weights(agent: Agent, state: State, args: Args) -> None:
@@ -890,7 +899,7 @@ def update_barrier_weights(agent: Agent, state: State, args: Args) -> None:
     for key in filter(has_items, state.replay):
         rate = 1 - get_rarity(state, key)
         weights[key[1]] = min(weights[key[1]], max(0, 1 - 3 * rate))
-    agent.untried.copy_(torch.tensor(weights))
+    agent.barrier_weights.copy_(torch.tensor(weights))
 
 
 def sample_replay(state: State, args: Args) -> list[Tensor]:
@@ -913,19 +922,24 @@ def sample_replay(state: State, args: Args) -> list[Tensor]:
     return rows
 
 
+# --- Rollout ---
+
+
 def compute_std(moments: Tensor) -> Tensor:
     return (moments[1] - moments[0] ** 2).clamp(min=0.01).sqrt()
 
 
 def denormalize_values(values: Tensor, state: State) -> Tensor:
-    return state.moments[0] + values.cpu() * compute_std(state.moments)
+    return state.return_moments[0] + values.cpu() * compute_std(state.return_moments)
 
 
-def normalize_returns(returns: Tensor, state: State, args: Args) -> Tensor:
-    """Update the running moments with `returns` [num_steps, num_envs, 2], and return them normalized."""
+def normalize_values(values: Tensor, state: State) -> Tensor:
+    return (values - state.return_moments[0]) / compute_std(state.return_moments)
+
+
+def update_return_moments(state: State, returns: Tensor, args: Args) -> None:
     update_rate = max(0.05, 1 / (1 + state.step / args.batch_size))
-    state.moments.lerp_(torch.stack([returns, returns**2]).mean((1, 2)), update_rate)
-    return (returns - state.moments[0]) / compute_std(state.moments)
+    state.return_moments.lerp_(torch.stack([returns, returns**2]).mean((1, 2)), update_rate)
 
 
 class Rollout(NamedTuple):
@@ -936,6 +950,7 @@ class Rollout(NamedTuple):
     logprobs: Tensor  # of the sampled actions
     advantages: Tensor
     returns: Tensor  # normalized, for each of the two critics
+    values: Tensor  # likewise
     effects: Tensor
     previous_bonuses: Tensor  # the intrinsic reward of the previous step
     replay: Tensor  # replayed steps, each the concatenation of obs, action and effects
@@ -950,6 +965,14 @@ def sample_actions(logprobs: Tensor) -> Tensor:
     `logprobs` is on the CPU, so that every device uses the same random stream.
     """
     return (logprobs.exp() / torch.empty_like(logprobs).exponential_()).argmax(-1)
+
+
+def compute_advantages(rewards: Tensor, values: Tensor, dones: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """Return the combined advantages [num_steps, num_envs], and each critic's returns [num_steps, num_envs, 2]."""
+    short_advantages = compute_gae(rewards[..., 0], values[..., 0], dones, args.gamma, args.gae_lambda)
+    long_advantages = compute_gae(rewards[..., 1], values[..., 1], dones, LONG_GAMMA, LONG_GAE_LAMBDA)
+    returns = values[:-1] + torch.stack([short_advantages, long_advantages], dim=-1)
+    return short_advantages + args.long_coef * long_advantages, returns
 
 
 @torch.no_grad()
@@ -977,16 +1000,9 @@ def collect_rollout(
         state.obs = torch.from_numpy(frames)
         dones = torch.from_numpy(terminated | truncated)
         outcome = encoder.update_memory(observation, env_actions, state.obs, torch.from_numpy(reward), dones)
-        bonuses, event_keys = compute_intrinsic_rewards(state, observation, actions, outcome, args)
-        rewards = outcome.rewards.float() + bonuses - args.death_penalty * torch.from_numpy(terminated)
-        if agent.levels is not None:
-            level_changes = agent.levels.record_step(observation.item_hashes, outcome, actions)
-            rewards += compute_shaping_rewards(agent, level_changes, args)
-            if args.landmarks:
-                store_landmark_examples(encoder, observation, actions, state.obs, level_changes)
-            if args.rules:
-                agent.rules.record_step(observation, actions, outcome, level_changes)
-        rewards = rewards[:, None].repeat(1, 2)  # a column per critic
+        bonuses, event_keys = compute_event_bonuses(state, observation, actions, outcome, args)
+        level_changes = update_tables(encoder, observation, actions, outcome, state.obs)
+        rewards = compute_rewards(agent, outcome, bonuses, level_changes, args)
         for i in (truncated & ~terminated).nonzero()[0].tolist():  # at a time limit, bootstrap from the final frame
             final_encoder = ObservationEncoder(agent, 1, encoder.storage[[i]])
             _, final_values, _ = agent(final_encoder.encode_frames(torch.tensor(info["final_obs"][i][None])).inputs)
@@ -1008,10 +1024,10 @@ def collect_rollout(
     # These two rewards for a step depend on the observation that follows it.
     rewards += ((torch.stack(potentials).diff(dim=0) + torch.stack(station_bonuses[1:])) * ~dones)[..., None]
     values = torch.cat([values, denormalize_values(next_values, state)[None]])
-    short_advantages = compute_gae(rewards[..., 0], values[..., 0], dones, args.gamma, args.gae_lambda)
-    long_advantages = compute_gae(rewards[..., 1], values[..., 1], dones, LONG_GAMMA, LONG_GAE_LAMBDA)
-    advantages = short_advantages + args.long_coef * long_advantages
-    returns = normalize_returns(values[:-1] + torch.stack([short_advantages, long_advantages], dim=-1), state, args)
+    advantages, returns = compute_advantages(rewards, values, dones, args)
+    update_return_moments(state, returns, args)
+    returns = normalize_values(returns, state)
+    values = normalize_values(values[:-1], state)
     rows = torch.cat([obs, actions[..., None].half(), effects.half()], dim=-1)
     store_replay_segments(state, rows, dones, events, args)
     update_barrier_weights(agent, state, args)
@@ -1020,7 +1036,7 @@ def collect_rollout(
     replay_rows = sample_replay(state, args)
     replay = (torch.stack(replay_rows) if replay_rows else rows[0, :0]).to(args.device)
     previous_bonuses = torch.cat([torch.zeros_like(bonuses[:1]), bonuses[:-1]])
-    columns = obs, actions, logprobs, advantages, returns, effects, previous_bonuses
+    columns = obs, actions, logprobs, advantages, returns, values, effects, previous_bonuses
     return Rollout(*[*(column.flatten(0, 1).to(args.device) for column in columns), replay]), episodes
 
 
@@ -1031,6 +1047,13 @@ def compute_gae(rewards: Tensor, values: Tensor, dones: Tensor, gamma: float, ga
     for t in reversed(range(len(rewards) - 1)):
         advantages[t] += discounts[t] * gae_lambda * advantages[t + 1]
     return advantages
+
+
+def compute_explained_variance(rollout: Rollout) -> float:
+    return 1 - float((rollout.returns - rollout.values).var() / (rollout.returns.var() + 1e-8))
+
+
+# --- Losses ---
 
 
 def compute_ppo_loss(logprobs: Tensor, values: Tensor, batch: Rollout, args: Args) -> tuple[Tensor, Tensor]:
@@ -1055,7 +1078,7 @@ def compute_effect_error(effect_logits: Tensor, actions: Tensor, effects: Tensor
 
 
 def compute_barrier_loss(agent: Agent, logprobs: Tensor, previous_bonuses: Tensor, args: Args) -> Tensor:
-    return -((1 + args.barrier_boost * previous_bonuses) * (logprobs @ agent.untried)).mean()
+    return -((1 + args.barrier_boost * previous_bonuses) * (logprobs @ agent.barrier_weights)).mean()
 
 
 def recolour_similar_pixels(pixels: Tensor, noise: Tensor) -> Tensor:
@@ -1116,7 +1139,7 @@ def compute_landmark_loss(agent: Agent, batch: Rollout, args: Args) -> Tensor:
     return (example_loss + nn.functional.softplus(logits[len(labels) :]).mean(0).sum()) / 12
 
 
-def minibatch_loss(agent: Agent, batch: Rollout, args: Args) -> tuple[Tensor, Tensor]:
+def compute_minibatch_loss(agent: Agent, batch: Rollout, args: Args) -> tuple[Tensor, Tensor]:
     """Return the loss to minimize and its metrics. Rows from index `size` on are the replayed steps."""
     size = len(batch.obs)
     replay_obs, replay_actions, replay_effects = batch.replay.split([batch.obs.shape[1], 1, ITEM_COUNT + 1], dim=1)
@@ -1134,6 +1157,9 @@ def minibatch_loss(agent: Agent, batch: Rollout, args: Args) -> tuple[Tensor, Te
     if args.recolour_coef:
         loss = loss + args.recolour_coef * compute_consistency_loss(agent, obs, batch)
     return loss, metrics
+
+
+# --- PPO ---
 
 
 def sample_minibatches(rollout: Rollout, args: Args) -> Iterator[Rollout]:
@@ -1161,49 +1187,12 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) ->
         group["lr"] = group["lr"].fill_(learning_rate) if isinstance(group["lr"], Tensor) else learning_rate
 
 
-def compile_function(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    if not args.compile:
-        return function
-    # "reduce-overhead" records guarded CUDA graphs of its own, which cannot be nested in wrap_cuda_graph's.
-    return torch.compile(function, dynamic=False, mode="default" if args.cuda_graphs else "reduce-overhead")
-
-
-def wrap_cuda_graph(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    """With --cuda-graphs, replay `function` as one graph per input shape. The next call overwrites the outputs."""
-    if not args.cuda_graphs:
-        return function
-    graphs: dict[tuple, tuple] = {}
-    stream = torch.cuda.Stream(args.device)
-
-    def call_graph(*inputs: Tensor) -> Any:
-        shapes = tuple(tensor.shape for tensor in inputs)
-        if shapes in graphs:
-            graph, static_inputs, static_outputs = graphs[shapes]
-            for static_input, tensor in zip(static_inputs, inputs, strict=True):
-                static_input.copy_(tensor, non_blocking=True)
-            graph.replay()
-            return static_outputs
-        static_inputs = [tensor.clone() for tensor in inputs]
-        torch.cuda.synchronize(args.device)
-        with torch.cuda.stream(stream):
-            outputs = function(*static_inputs)  # the warm-up is the real first call: capture executes no kernel
-        graph = torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.graph(graph, stream=stream):
-                graphs[shapes] = graph, static_inputs, function(*static_inputs)
-        except RuntimeError as error:
-            raise ood.InputError(f"capture failed; run without --cuda-graphs: {error.__context__ or error}") from error
-        return outputs
-
-    return call_graph
-
-
 def make_policy(agent: Agent, args: Args) -> Callable[..., Any]:
-    return wrap_cuda_graph(compile_function(agent, args), args)
+    return kernels.wrap_cuda_graph(kernels.compile_function(agent, args), args)
 
 
 def make_train_step(agent: Agent, optimizer: torch.optim.Optimizer, args: Args) -> Callable[..., Tensor]:
-    compute_loss = compile_function(minibatch_loss, args)
+    compute_loss = kernels.compile_function(compute_minibatch_loss, args)
 
     def train_step(*batch: Tensor) -> Tensor:
         """Take one gradient step and return the metrics. Nothing here synchronizes with a GPU."""
@@ -1214,7 +1203,7 @@ def make_train_step(agent: Agent, optimizer: torch.optim.Optimizer, args: Args) 
         optimizer.step()
         return torch.cat([metrics, grad_norm[None]])
 
-    return wrap_cuda_graph(train_step, args)
+    return kernels.wrap_cuda_graph(train_step, args)
 
 
 def update_agent(train_step: Callable[..., Tensor], minibatches: Iterable[Rollout]) -> dict[str, float]:
@@ -1223,10 +1212,10 @@ def update_agent(train_step: Callable[..., Tensor], minibatches: Iterable[Rollou
     return dict(zip(METRIC_NAMES, metrics.mean(0).tolist(), strict=True))
 
 
-def make_envs(args: Args, number: int, setting: str = "train", held_out: bool = False) -> ood.CrafterVectorEnv:
-    """Make `number` environments in the "train" or the "eval" setting. No seed trains on a held-out world."""
+def make_envs(args: Args, env_count: int, setting: str = "train", held_out: bool = False) -> ood.CrafterVectorEnv:
+    """Make `env_count` environments in the "train" or the "eval" setting. No seed trains on a held-out world."""
     return ood.CrafterVectorEnv(
-        num_envs=number,
+        num_envs=env_count,
         autoreset_mode="SameStep",
         threads=torch.get_num_threads(),
         variant_probs=getattr(args, f"ood_{setting}"),
@@ -1239,15 +1228,15 @@ def make_envs(args: Args, number: int, setting: str = "train", held_out: bool = 
 
 
 @torch.no_grad()
-def play(agent: Agent, envs: ood.CrafterVectorEnv, seed: int, playing: Tensor, device: str) -> Iterator[Any]:
-    """Yield the frames after the reset and after each step. The mask `playing` marks the environments that count."""
+def play(agent: Agent, envs: ood.CrafterVectorEnv, seed: int, active_mask: Tensor, device: str) -> Iterator[Any]:
+    """Yield the frames after the reset and after each step. `active_mask` marks the environments that count."""
     frames, _ = envs.reset(seed=seed)
     encoder = ObservationEncoder(agent, envs.num_envs)
     while True:
         yield frames
         observation = encoder.encode_frames(torch.from_numpy(frames))
         logprobs, _, effect_logits = agent(observation.inputs)
-        actions = sample_actions(logprobs.cpu()) * playing
+        actions = sample_actions(logprobs.cpu()) * active_mask
         env_actions = encoder.to_env_actions(observation, actions)
         frames, reward, terminated, truncated, _ = envs.step(env_actions.numpy())
         dones = torch.from_numpy(terminated | truncated)
@@ -1257,70 +1246,11 @@ def play(agent: Agent, envs: ood.CrafterVectorEnv, seed: int, playing: Tensor, d
         encoder.reset_memory(dones)
 
 
-def evaluate(
-    agent: Agent, args: Args, setting: str, episode_count: int, step: int, video_path: Path | None = None
-) -> list[ood.Episode]:
-    """Start `episode_count` episodes and play each to its end. Taking the first to finish would favour early deaths."""
-    episodes: list[ood.Episode] = []
-    if not episode_count:
-        return episodes
-    env_count = min(episode_count, MAX_EVAL_ENVS)
-    envs = make_envs(args, env_count, setting, held_out=True)
-    active_mask = torch.ones(env_count, dtype=torch.bool)
-    seed = abs(hash((args.seed, step)))
-    with (
-        torch.random.fork_rng(devices=[]),  # leaves training's random stream unchanged
-        imageio.get_writer(video_path, fps=8) if video_path else nullcontext() as video_writer,
-        tqdm(desc="evaluating", total=episode_count, unit="episode", leave=False, delay=3, disable=None) as bar,
-    ):
-        torch.default_generator.manual_seed(seed)
-        for _ in play(agent, envs, seed, active_mask, args.device):
-            for i, episode in envs.finished.items():
-                if active_mask[i]:
-                    episodes.append(episode)
-                    active_mask[i] = len(episodes) + env_count <= episode_count
-                    bar.update()
-            if len(episodes) == episode_count:
-                break
-            if video_writer is not None:
-                video_writer.append_data(envs.large_frame())
-    return episodes
-
-
-def record_video(agent: Agent, args: Args, setting: str, step: int, directory: Path) -> None:
-    if args.capture_video:
-        directory.mkdir(parents=True, exist_ok=True)
-        evaluate(agent, args, setting, 1, step, directory / f"step-{step}-{setting}.mp4")
-
-
-def evaluate_final_policy(agent: Agent, args: Args, step: int, video_directory: Path) -> dict[str, ood.Tally]:
-    tallies = {}
-    for name, setting in ("final_score", "train"), ("final_eval_score", "eval"):
-        tallies[name] = ood.Tally().add(evaluate(agent, args, setting, args.final_episodes, step))
-        record_video(agent, args, setting, step, video_directory)
-    return tallies
-
-
 def prepare(args: Args) -> Args:
-    """Validate the flags, resolve those that depend on the device, and configure torch."""
+    """Validate the flags, resolve those that depend on the device, and set torch's threads and seed."""
     runs.check_flags(args)
-    args = runs.migrate_args(SCRIPT, args)  # a run of an earlier release resumes with that release's algorithm
-    device = runs.select_device(args.device)
-    is_gpu = device != "cpu"
-    default_precision: Any = "bfloat16" if is_gpu else "float32"
-    args = replace(
-        args,
-        device=device,
-        precision=default_precision if args.precision == "auto" else args.precision,
-        compile=is_gpu if args.compile is None else args.compile,
-        cuda_graphs=args.cuda_graphs and is_gpu,
-        texture_dir=runs.resolve_path(args.texture_dir),
-        init_from=runs.resolve_path(args.init_from),
-    )
+    args = runs.configure_torch(args)
     runs.require_memory(args, args.batch_size * (3 * args.image_size**2 + 200), "a rollout of --num-envs x --num-steps")
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.manual_seed(args.seed)
-    torch.backends.cudnn.benchmark = True
     return args
 
 
@@ -1341,6 +1271,7 @@ def train_agent(args: Args) -> dict[str, Any]:
             return run.read_summary()
         policy = make_policy(agent, args)
         train_step = make_train_step(agent, optimizer, args)
+        evaluator = runs.Evaluator(agent, args, make_envs, play)
         final_step = args.total_timesteps // args.batch_size * args.batch_size
         while state.step < final_step:
             warmup_factor = min(1, (state.step + args.batch_size) / max(1, args.warmup_steps))
@@ -1348,38 +1279,20 @@ def train_agent(args: Args) -> dict[str, Any]:
             set_learning_rate(optimizer, args.learning_rate * warmup_factor * decay_factor)
             rollout, episodes = collect_rollout(agent, policy, envs, state, args)
             metrics = update_agent(train_step, run.track_progress(sample_minibatches(rollout, args)))
+            metrics["explained_variance"] = compute_explained_variance(rollout)
             del rollout  # free it before collect_rollout allocates the next one
             state.step += args.batch_size
             run.log_iteration(episodes, metrics)  # raises if a metric is not finite
+            run.log_scalars({"charts/learning_rate": float(optimizer.param_groups[0]["lr"])})
             if run.is_evaluation_due():
-                run.log_evaluation(evaluate(agent, args, "eval", args.eval_episodes, state.step))
-                record_video(agent, args, "eval", state.step, run.directory / "videos")
+                run.log_evaluation(evaluator.evaluate("eval", args.eval_episodes, state.step))
+                evaluator.record_video("eval", state.step, run.directory / "videos")
             run.save_checkpoint_if_due()
-        return run.write_summary(evaluate_final_policy(agent, args, state.step, run.directory / "videos"))
-
-
-def evaluate_run(run_dir: Path) -> dict[str, Any]:
-    """Score a saved policy. Flags that are absent from the command line take the run's values."""
-    args = prepare(runs.parse_evaluation_args(run_dir, SCRIPT, Args))
-    agent = Agent(args).to(args.device)
-    step = runs.load_weights(run_dir, agent, args.total_timesteps)
-    name = runs.unique_name("evaluate")
-    summary = ood.summarize(**evaluate_final_policy(agent, args, step, run_dir / "videos" / name))
-    runs.write_evaluation(run_dir / "evaluations" / f"{name}.json", args, step, summary)
-    return summary
+        return run.write_summary(evaluator.score_final_policy(state.step, run.directory / "videos"))
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    torch.set_flush_denormal(True)  # before torch starts its threads; subnormals slow Adam down eightfold on Intel
-    try:
-        args = tyro.cli(Args)
-        summary = train_agent(args) if args.evaluate is None else evaluate_run(Path(args.evaluate).expanduser())
-        print(ood.score_table(summary))
-    except (ood.InputError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    runs.run_cli(SCRIPT, Args, Agent, prepare, make_envs, play, train_agent)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from internal.experiments import load_saved_agent, run_tool
 
 import crafter_ood_env as ood
 from crafter_ood_env import require
+from crafter_runs.evaluation import MAX_EVAL_ENVS, play_episodes
 
-MAX_ENVS = 32
 FIRST_SEED = 2**60  # above the seeds of every training run
 
 
@@ -50,16 +50,10 @@ def confirm_score(run_dir: Path, /, episodes: int = 200, script: Path | None = N
     module, args, agent, _ = load_saved_agent(run_dir, script)
     require(episodes > 0, f"--episodes must be at least 1, not {episodes}")
     require(args.inventory, f"{run_dir} was trained with --no-inventory, which the crafter package does not support")
-    envs = ReferenceVectorEnv(min(episodes, MAX_ENVS), args.image_size)
-    active_mask = torch.ones(envs.num_envs, dtype=torch.bool)
-    tally = ood.Tally()
+    envs = ReferenceVectorEnv(min(episodes, MAX_EVAL_ENVS), args.image_size)
     torch.manual_seed(args.seed)
-    for _ in module.play(agent, envs, FIRST_SEED + args.seed * MAX_ENVS, active_mask, args.device):
-        for i, episode in envs.finished.items():
-            if active_mask[i]:
-                active_mask[i] = tally.add([episode]).episodes + envs.num_envs <= episodes
-        if tally.episodes == episodes:
-            break
+    seed = FIRST_SEED + args.seed * MAX_EVAL_ENVS
+    tally = ood.Tally().add(play_episodes(module.play, agent, envs, seed, episodes, args.device))
     table = ood.score_table(ood.summarize(final_score=tally))
     return table.replace(ood.SCORES["final_score"], "the last policy, on default Crafter")
 

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-import train_shared
 import tyro
 from internal import slurm
 from internal.experiments import (
@@ -31,7 +30,7 @@ from internal.experiments import (
 )
 
 from crafter_ood_env import InputError, require, runs
-from crafter_runs.config import get_code_label, require_same_code
+from crafter_runs.config import find_released_copy, get_code_label, require_same_code
 from crafter_runs.directory import has_saved_progress, require_same_textures
 from crafter_runs.flags import format_experiment
 from crafter_runs.hashing import hash_code
@@ -69,8 +68,6 @@ class Job(NamedTuple):
     argv: list[str]
     budget: int
     memory_gb: float
-    training_key: str = ""  # jobs with equal keys, unless empty, can share their training
-    shared_run_dirs: tuple[Path, ...] = ()  # the other runs that this job finishes
 
     @property
     def log_path(self) -> Path:
@@ -78,7 +75,7 @@ class Job(NamedTuple):
 
     @property
     def is_finished(self) -> bool:
-        return all(has_summary(run_dir, self.budget) for run_dir in (self.run_dir, *self.shared_run_dirs))
+        return has_summary(self.run_dir, self.budget)
 
     def build_command(self, thread_count: int) -> list[str]:
         """A --threads in `argv` comes later, and so takes precedence."""
@@ -129,46 +126,31 @@ def plan_jobs(definition: str, options: Options, extra_flags: list[str]) -> list
         directory = options.runs / make_directory_name(script, args)
         if directory in templates and hash_code(other := templates[directory][0].script) != hash_code(script):
             raise InputError(f"{other} and {script} would share the directory {directory}: rename one")
-        graph_flags = ["--cuda-graphs"] if can_use_cuda_graphs(script, argv, options) else []
         has_trunk = getattr(args, "conv_layers", 0) and getattr(args, "encoder", None) != "cnn"
-        # In an edited script, evaluation might affect training.
-        training_key = f"{script} {train_shared.get_training_key(args)}" if is_current_release(script) else ""
         memory_gb = 6.0 if has_trunk else 1.5
-        job = Job(directory, script, [*graph_flags, *argv], args.total_timesteps, memory_gb, training_key)
+        job = Job(directory, script, argv, args.total_timesteps, memory_gb)
         templates[directory] = job, args
     jobs = []
     for seed in dict.fromkeys(options.seeds):  # seed by seed, so that every row gets a result early
         for directory, (template, args) in templates.items():
             run_dir = directory / f"seed{seed}"
             argv = [argument.replace("{seed}", str(seed)) for argument in template.argv]
-            if (run_dir / "config.json").exists() and has_saved_progress(run_dir):
+            is_saved = (run_dir / "config.json").exists() and has_saved_progress(run_dir)
+            if is_saved:
                 require_reusable(run_dir, template.script, args)
             elif getattr(args, "init_from", None):
                 runs.read_config(Path(args.init_from.replace("{seed}", str(seed))))
+            has_graph_flag = not is_saved or "cuda_graphs" in runs.read_config(run_dir)["flags"]
+            if has_graph_flag and can_use_cuda_graphs(template.script, template.argv, options):
+                argv.insert(0, "--cuda-graphs")
             argv += ["--seed", str(seed), "--run-dir", str(run_dir)]
-            training_key = template.training_key and f"{template.training_key} {seed}"
-            jobs.append(template._replace(run_dir=run_dir, argv=argv, training_key=training_key))
+            jobs.append(template._replace(run_dir=run_dir, argv=argv))
     return jobs
-
-
-def merge_jobs(jobs: list[Job]) -> list[Job]:
-    """Replace each group of jobs that differ only in their evaluation setting with one job that trains once."""
-    groups: dict[str | Path, list[Job]] = {}
-    for job in jobs:
-        groups.setdefault(job.training_key or job.run_dir, []).append(job)
-    merged_jobs = []
-    for job, *others in groups.values():
-        if others:
-            argv = [str(job.script), *(argument for member in (job, *others) for argument in ("--", *member.argv))]
-            run_dirs = tuple(other.run_dir for other in others)
-            job = job._replace(script=Path(train_shared.__file__).resolve(), argv=argv, shared_run_dirs=run_dirs)
-        merged_jobs.append(job)
-    return merged_jobs
 
 
 def require_reusable(run_dir: Path, script: Path, args: Any) -> None:
     """Refuse a run that the table would otherwise take for the result of different code or textures."""
-    require_same_code(run_dir, script, show_command=False)
+    require_same_code(run_dir, find_released_copy(run_dir, script) or script, show_command=False)
     require_same_textures(run_dir, args.texture_dir)
     note = describe_code(script.name, get_code_label(run_dir, runs.read_config(run_dir)))
     is_outdated = note.startswith("version") and is_current_release(script)
@@ -203,7 +185,7 @@ def run_locally(jobs: list[Job], options: Options) -> None:
                 process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
                 processes.append(process)
             status = "finished" if process.wait() == 0 else "stopped" if stop_event.is_set() else "FAILED"
-            print(status, job.run_dir, *job.shared_run_dirs, flush=True)
+            print(status, job.run_dir, flush=True)
         finally:
             free_environments.put(environment)
 
@@ -242,7 +224,7 @@ def main() -> None:
     pending_jobs = [job for job in jobs if not job.is_finished]
     print(f"{len(jobs)} runs, of which {len(jobs) - len(pending_jobs)} have finished", file=sys.stderr, flush=True)
     if pending_jobs:
-        (submit_jobs if options.slurm else run_locally)(merge_jobs(pending_jobs), options)
+        (submit_jobs if options.slurm else run_locally)(pending_jobs, options)
 
 
 if __name__ == "__main__":

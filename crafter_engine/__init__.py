@@ -20,4 +20,4 @@ keyboard    interactive play
 jit         compiler options and the cache
 """
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"

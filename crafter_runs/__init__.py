@@ -8,11 +8,12 @@ config      config.json, and the checks that a script and its flags match a run
 directory   creating, locking, resuming and extending a run directory
 episodes    the episode log, the score and the learning curve
 checkpoint  checkpoint.pt
-hardware    device selection and memory checks
+hardware    device selection, torch's settings and memory checks
 progress    the progress bar
 tracking    Weights & Biases
 run         `Run`, the logger and checkpoint writer of a training loop
-evaluation  the flags and the output file of --evaluate
+evaluation  `Evaluator`: scores and videos on held-out worlds
+cli         a script's command line, and --evaluate
 policy      loading a saved policy
 recorder    `RecordStats`, the episode log as a Gymnasium wrapper
 memory      the allocator setting for training
@@ -28,17 +29,20 @@ from crafter_runs.flags import Neutral, Steps, check_flags, check_range, resolve
 
 if TYPE_CHECKING:
     from crafter_runs.checkpoint import load_weights
-    from crafter_runs.evaluation import parse_evaluation_args, write_evaluation
-    from crafter_runs.hardware import require_memory, select_device
+    from crafter_runs.cli import parse_evaluation_args, run_cli, write_evaluation
+    from crafter_runs.evaluation import Evaluator
+    from crafter_runs.hardware import configure_torch, require_memory, select_device
     from crafter_runs.run import Run, open_run
 
 __all__ = [
+    "Evaluator",
     "Neutral",
     "Run",
     "Steps",
     "check_flags",
     "check_range",
     "claim",
+    "configure_torch",
     "load_weights",
     "migrate_args",
     "open_run",
@@ -48,6 +52,7 @@ __all__ = [
     "require_memory",
     "require_same",
     "resolve_path",
+    "run_cli",
     "saved_args",
     "select_device",
     "unique_name",
@@ -61,7 +66,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Import the modules that need torch on first use, so that importing the environment does not load torch."""
     if name in __all__:
-        for module_name in "checkpoint", "evaluation", "hardware", "run":
+        for module_name in "checkpoint", "cli", "evaluation", "hardware", "run":
             module = importlib.import_module(f"crafter_runs.{module_name}")
             if hasattr(module, name):
                 return getattr(module, name)

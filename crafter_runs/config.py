@@ -17,7 +17,7 @@ from crafter_engine.settings import InputError, require
 from crafter_runs.files import check_types, list_archived_budgets, read_json
 from crafter_runs.flags import NEUTRAL_FLAGS, decode_value, diff_flags, format_flag_name
 from crafter_runs.hashing import hash_code
-from crafter_runs.releases import MIGRATIONS, can_open_run, find_release
+from crafter_runs.releases import find_release
 
 FORMAT = 1
 ORIGIN_TYPES = {"commit": str | None, "versions": dict, "hardware": str}
@@ -69,27 +69,37 @@ def get_policy_budget(run_dir: Path, config: dict[str, Any]) -> int:
     return budgets[-1] if is_extending else config["flags"]["total_timesteps"]
 
 
+def find_released_copy(run_dir: Path, script: Path) -> Path | None:
+    """Return the run's copy of its script if that and `script` are unedited, and of different releases."""
+    config = read_config(run_dir)
+    if config["script"] != script.name:
+        return None
+    copy = get_script_copy(run_dir, config)
+    releases = {find_release(script.name, hash_code(path)) for path in (script, copy)}
+    return copy if len(releases) == 2 and None not in releases else None
+
+
 def require_same_code(run_dir: Path, script: Path, show_command: bool = True) -> None:
     """Refuse a script that is not the run's. `show_command` says that this process is the script itself."""
     config = read_config(run_dir)
     require(config["script"] == script.name, f"{run_dir} was made by {config['script']}, not {script.name}")
     copy = get_script_copy(run_dir, config)
-    if not can_open_run(script.name, hash_code(script), get_code_hash(run_dir, config, script.parent)):
+    if hash_code(script) != get_code_hash(run_dir, config, script.parent):
         usage = shlex.join([Path(sys.executable).name, str(copy), *sys.argv[1:]]) if show_command else copy
-        raise InputError(
-            f"{script.name} has been edited since {run_dir} began, or a module that it imports has. "
-            f"Train the new code in a new directory, or use the run's own copy: {usage}"
-        )
+        cause = f"{script.name} has been edited since {run_dir} began, or a module that it imports has"
+        if find_released_copy(run_dir, script):
+            cause = f"{run_dir} was made by release {get_code_label(run_dir, config)} of {script.name}"
+        raise InputError(f"{cause}. Train the new code in a new directory, or use the run's own copy: {usage}")
 
 
 def decode_args(run_dir: Path, args_type: type) -> Any:
-    """Return the run's experiment flags, with defaults for the neutral ones. Newer flags come from MIGRATIONS."""
+    """Return the run's experiment flags, with defaults for the neutral ones."""
     config = read_config(run_dir)
     flags = {key: value for key, value in config["flags"].items() if key not in NEUTRAL_FLAGS}
     unknown = map(format_flag_name, flags.keys() - {field.name for field in fields(args_type)})
     used = ", ".join(name for name in unknown if name in config["experiment"].replace("--no-", "--").split())
     require(not used, f"{run_dir} was made with {used}, which this script lacks: use {run_dir / config['script']}")
-    return decode_value(MIGRATIONS.get(config["script"], {}) | flags, args_type)
+    return decode_value(flags, args_type)
 
 
 def saved_args(run_dir: Path, script: Path, kind: type) -> Any:

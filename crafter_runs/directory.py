@@ -4,7 +4,6 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from crafter_runs.episodes import read_episodes
 from crafter_runs.files import hold_lock, list_archived_budgets, unique_name, whole_checkpoint, write_json, write_whole
 from crafter_runs.flags import encode_value, format_experiment
 from crafter_runs.hashing import find_local_imports, hash_code, hash_textures
-from crafter_runs.releases import MIGRATIONS, OLD_DEFAULTS
 
 CHECKPOINT_MARKER = ".checkpointed"  # created after the first checkpoint, to detect that it has been deleted
 
@@ -34,26 +32,8 @@ def has_saved_progress(run_dir: Path) -> bool:
 
 
 def migrate_args(script: Path, args: Any) -> Any:
-    """If --run-dir holds a run that predates some flags or defaults, give the flags that were not set its values."""
-    run_dir = Path(args.run_dir).expanduser() if args.run_dir else None
-    if run_dir is None or not (run_dir / "config.json").exists():
-        return args
-    saved_flags = read_config(run_dir)["flags"]
-    old_values = {key: value for key, value in MIGRATIONS.get(script.name, {}).items() if key not in saved_flags}
-    if old_values:
-        old_defaults = OLD_DEFAULTS.get(script.name, {})
-        old_values |= {key: value for key, value in old_defaults.items() if saved_flags.get(key) == value}
-    defaults = type(args)()
-    # `args` does not distinguish an absent flag from one that is given its default value.
-    given_keys = {token.partition("=")[0].replace("-", "_") for token in sys.argv[1:]}
-    changes = {
-        key: value
-        for key, value in old_values.items()
-        if hasattr(args, key)
-        and getattr(args, key) == getattr(defaults, key)
-        and given_keys.isdisjoint([f"__{key}", f"__no_{key}"])
-    }
-    return replace(args, **changes)
+    """Return `args`. The scripts stored in runs of 0.2.0 to 0.5.0 call this."""
+    return args
 
 
 def start_run(run_dir: Path, script: Path, args: Any, experiment: str) -> None:

@@ -1,37 +1,73 @@
-"""--evaluate: its flags and its output file."""
+"""Scoring a policy on held-out worlds, and recording videos of it."""
 
-import sys
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tyro
+import imageio.v2 as imageio
+import torch
+from tqdm import tqdm
 
-from crafter_runs.config import get_policy_budget, read_config, require_same, saved_args
-from crafter_runs.files import write_json
-from crafter_runs.flags import encode_value
+from crafter_engine.data import Episode
+from crafter_runs.episodes import Tally
 
-EVALUATION_FLAGS = "seed", "ood_eval", "abundance_eval", "inventory", "texture_dir", "final_episodes", "total_timesteps"
-
-
-def parse_evaluation_args(run_dir: Path, script: Path, args_type: Any) -> Any:
-    """Parse the command line with the run's flags as defaults. Only neutral flags and EVALUATION_FLAGS may differ."""
-    saved = saved_args(run_dir, script, args_type)
-    defaults = replace(
-        saved,
-        final_episodes=saved.final_episodes or args_type.final_episodes,
-        total_timesteps=get_policy_budget(run_dir, read_config(run_dir)),
-    )
-    args = tyro.cli(args_type, default=defaults)
-    require_same(run_dir, saved, args, ignore=EVALUATION_FLAGS)
-    return args
+MAX_EVAL_ENVS = 32
+Play = Callable[[Any, Any, int, torch.Tensor, str], Iterator[Any]]  # a script's `play`
 
 
-def write_evaluation(path: Path, args: Any, step: int, summary: dict[str, Any]) -> None:
-    """Write the scores with the flags that produced them. A read-only run can still be evaluated."""
-    try:
-        path.parent.mkdir(exist_ok=True)
-        write_json(path, {"steps": step, **summary, "flags": encode_value(args)})
-        print(f"The scores of the policy at step {step:,} are in {path}", flush=True)
-    except OSError as error:
-        print(f"The scores of the policy at step {step:,} were not saved: {error}", file=sys.stderr)
+def play_episodes(
+    play: Play, agent: Any, envs: Any, seed: int, episode_count: int, device: str, video_writer: Any = None
+) -> list[Episode]:
+    """Start `episode_count` episodes and play each to its end. Taking the first to finish would favour early deaths."""
+    episodes: list[Episode] = []
+    active_mask = torch.ones(envs.num_envs, dtype=torch.bool)
+    with tqdm(desc="evaluating", total=episode_count, unit="episode", leave=False, delay=3, disable=None) as bar:
+        for _ in play(agent, envs, seed, active_mask, device):
+            for i, episode in envs.finished.items():
+                if active_mask[i]:
+                    episodes.append(episode)
+                    active_mask[i] = len(episodes) + envs.num_envs <= episode_count
+                    bar.update()
+            if len(episodes) == episode_count:
+                break
+            if video_writer is not None:
+                video_writer.append_data(envs.large_frame())
+    return episodes
+
+
+@dataclass
+class Evaluator:
+    """Evaluates `agent` with its script's `make_envs` and `play`. Training's random stream is left unchanged."""
+
+    agent: torch.nn.Module
+    args: Any
+    make_envs: Callable[..., Any]
+    play: Play
+
+    def evaluate(self, setting: str, episode_count: int, step: int, video_path: Path | None = None) -> list[Episode]:
+        """Return episodes in the "train" or the "eval" setting. `args.seed` and `step` select the worlds."""
+        if not episode_count:
+            return []
+        envs = self.make_envs(self.args, min(episode_count, MAX_EVAL_ENVS), setting, held_out=True)
+        seed = abs(hash((self.args.seed, step)))
+        with (
+            torch.random.fork_rng(devices=[]),
+            imageio.get_writer(video_path, fps=8) if video_path else nullcontext() as video_writer,
+        ):
+            torch.default_generator.manual_seed(seed)
+            return play_episodes(self.play, self.agent, envs, seed, episode_count, self.args.device, video_writer)
+
+    def record_video(self, setting: str, step: int, directory: Path) -> None:
+        """Record one episode, if --capture-video is given."""
+        if self.args.capture_video:
+            directory.mkdir(parents=True, exist_ok=True)
+            self.evaluate(setting, 1, step, directory / f"step-{step}-{setting}.mp4")
+
+    def score_final_policy(self, step: int, video_directory: Path) -> dict[str, Tally]:
+        tallies = {}
+        for name, setting in ("final_score", "train"), ("final_eval_score", "eval"):
+            tallies[name] = Tally().add(self.evaluate(setting, self.args.final_episodes, step))
+            self.record_video(setting, step, video_directory)
+        return tallies

@@ -17,7 +17,7 @@ from crafter_engine.settings import InputError, require
 
 def write_whole(path: Path, data: bytes | memoryview) -> None:
     """Write `data` to `path` atomically: write a temporary file, fsync it, then rename it."""
-    temporary_path = path.with_name(f".{path.name}.draft")
+    temporary_path = path.with_name(f".{path.name}.tmp")
     try:
         with temporary_path.open("wb") as file:
             file.write(data)

@@ -1,11 +1,13 @@
-"""Device selection and memory checks."""
+"""Device selection, torch's settings and memory checks."""
 
+from dataclasses import replace
 from typing import Any
 
 import psutil
 import torch
 
 from crafter_engine.settings import require
+from crafter_runs.flags import resolve_path
 
 
 def select_device(name: str) -> str:
@@ -16,6 +18,25 @@ def select_device(name: str) -> str:
     if device != "cpu":
         torch.cuda.set_device(device)
     return device
+
+
+def configure_torch(args: Any) -> Any:
+    """Set torch's device, threads and seed. Return `args` with its automatic values and its paths resolved."""
+    device = select_device(args.device)
+    is_gpu = device != "cpu"
+    default_precision = "bfloat16" if is_gpu else "float32"
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.benchmark = True
+    return replace(
+        args,
+        device=device,
+        precision=default_precision if args.precision == "auto" else args.precision,
+        compile=is_gpu if args.compile is None else args.compile,
+        cuda_graphs=args.cuda_graphs and is_gpu,
+        texture_dir=resolve_path(args.texture_dir),
+        init_from=resolve_path(args.init_from),
+    )
 
 
 def require_memory(args: Any, byte_count: float, description: str) -> None:

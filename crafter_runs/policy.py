@@ -1,5 +1,6 @@
 """Loading a saved policy. This executes the run's script, as `import` would."""
 
+import collections
 import itertools
 import os
 import queue
@@ -14,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crafter_engine.settings import InputError, require
-from crafter_runs.config import decode_args, get_code_hash, get_script_copy, read_config, require_same_code
+from crafter_runs.config import decode_args, get_script_copy, read_config, require_same_code
 from crafter_runs.hashing import find_local_imports, hash_code
-from crafter_runs.releases import SCRIPT_DIR, can_open_run, find_release
+from crafter_runs.releases import SCRIPT_HASHES
 
 MODULE_IDS = itertools.count()
 
@@ -39,11 +40,13 @@ def import_script(path: Path) -> Any:
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and tyro look the module up by name
     shadowed_modules = pop_local_modules()
-    sys.path.insert(0, str(path.parent))
+    if local_names:  # a release has none, and must not import other files of its run directory
+        sys.path.insert(0, str(path.parent))
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     finally:
-        sys.path.remove(str(path.parent))
+        if local_names:
+            sys.path.remove(str(path.parent))
         pop_local_modules()
         sys.modules.update(shadowed_modules)
     return module
@@ -119,6 +122,16 @@ class Policy:
         self.agent = saved.agent
         self.step = saved.step
         self.proxy: EnvProxy | None = None
+        self.last_actions = np.empty(0)
+        self.outputs: collections.deque = collections.deque(maxlen=1)
+        if hash_code(saved.script.SCRIPT) == SCRIPT_HASHES["0.1.0"]["ppo_tile.py"]:  # its `play` needs rewards
+            outputs = self.outputs
+            saved.agent.register_forward_hook(lambda _, __, output: outputs.append(output))
+
+    def predict_rewards(self) -> np.ndarray:
+        """Return the events that a tile agent predicted for its last actions, as its later releases do in `play`."""
+        event_logits = self.outputs[0][2][..., -1].cpu().numpy()
+        return (event_logits[np.arange(len(event_logits)), self.last_actions] > 0).astype(np.float64)
 
     def select_actions(self, frames: Any, episode_starts: Any, rewards: Any = None) -> np.ndarray:
         """Sample an action for each of N environments. Call this once per step, and execute the actions it returns.
@@ -145,6 +158,7 @@ class Policy:
             self.proxy = EnvProxy(self.saved, frames)
             self.finalizer = weakref.finalize(self, self.proxy.close)
         else:
+            rewards = self.predict_rewards() if rewards is None and self.outputs else rewards
             self.proxy.transitions.put((frames, rewards, episode_starts))
         try:
             reply = self.proxy.replies.get()
@@ -157,6 +171,7 @@ class Policy:
         except BaseException:  # also on Ctrl-C, after which the queues would be out of step
             self.close()
             raise
+        self.last_actions = reply.copy()
         return reply
 
     def close(self) -> None:
@@ -177,10 +192,4 @@ def load_policy(
         total_timesteps: for an extended run, the earlier budget whose policy to load
     """
     run_dir = Path(run_directory).expanduser().resolve()
-    config = read_config(run_dir)
-    name = config["script"]
-    run_hash = get_code_hash(run_dir, config)
-    installed_path = SCRIPT_DIR / name
-    has_successor = find_release(name, run_hash) and can_open_run(name, hash_code(installed_path), run_hash)
-    script_path = installed_path if has_successor else get_script_copy(run_dir, config)
-    return Policy(load_agent(run_dir, script_path, device, total_timesteps))
+    return Policy(load_agent(run_dir, get_script_copy(run_dir, read_config(run_dir)), device, total_timesteps))

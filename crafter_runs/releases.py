@@ -1,8 +1,5 @@
 """The scripts that this project has released, by code hash. Any other hash is a user's edit."""
 
-from pathlib import Path
-
-SCRIPT_DIR = Path(__file__).parent.parent
 SCRIPT_HASHES = {  # oldest release first; tests/test_release.py prints the entry for a new one
     "0.1.0": {
         "ppo_ca.py": "043656c4f1df",
@@ -44,39 +41,18 @@ SCRIPT_HASHES = {  # oldest release first; tests/test_release.py prints the entr
         "ppo_spcnn.py": "83196f5617d5",
         "ppo_tile.py": "92614e7b5ae2",
     },
+    "0.6.0": {
+        "ppo_ca.py": "4dead79c61b6",
+        "ppo_cnn.py": "2c3a26cc3044",
+        "ppo_lstm.py": "0d5ce148baf1",
+        "ppo_sa.py": "2dcbe2b91c3b",
+        "ppo_spcnn.py": "29ebdeae6f44",
+        "ppo_tile.py": "13941f759dd7",
+    },
 }
 RESULT_CHANGES = {  # the releases that changed a script's algorithm, so that its earlier runs are another experiment
     "ppo_sa.py": ["0.2.0"],
     "ppo_tile.py": ["0.2.0", "0.3.0", "0.4.0"],
-}
-MIGRATIONS: dict[str, dict[str, object]] = {  # the value that a flag had in the runs that were saved before it existed
-    "ppo_sa.py": {"joint_qkv_init": False},
-    "ppo_tile.py": {
-        "level_input": False,
-        "keep_coef": 0.0,
-        "need_coef": 0.0,
-        "landmarks": False,
-        "move_barrier": 0.0,
-        "warmup_steps": 0,
-        "input_version": 1,
-        "landmark_margin": 0.0,
-        "rules": False,
-        "frontier": False,
-        "flat_colour_prob": 0.0,
-    },
-}
-OLD_DEFAULTS: dict[str, dict[str, object]] = {  # of the flags whose default has changed since those runs were saved
-    "ppo_tile.py": {
-        "picture_bonus": 0.3,
-        "context_bonus": 1.5,
-        "barrier_coef": 0.002,
-        "need_coef": 0.3,
-        "move_barrier": 1.0,
-        "level_input": True,
-        "goal_shift": 1.0,
-        "goal_coef": 1.5,
-        "effect_shift": 3.0,
-    },
 }
 VERSIONS = list(SCRIPT_HASHES)
 
@@ -94,15 +70,6 @@ def get_revision(script_name: str, version: str) -> str:
     """Return the first release in which the script had the algorithm that it has in `version`."""
     changes = [VERSIONS[0], *RESULT_CHANGES.get(script_name, [])]
     return [change for change in changes if VERSIONS.index(change) <= VERSIONS.index(version)][-1]
-
-
-def can_open_run(script_name: str, code_hash: str, run_hash: str) -> bool:
-    """A script opens the runs of the same code. An unedited shipped script also opens those of earlier algorithms."""
-    version = find_release(script_name, code_hash)
-    run_version = find_release(script_name, run_hash)
-    if version is None or run_version is None:
-        return code_hash == run_hash
-    return VERSIONS.index(version) >= VERSIONS.index(get_revision(script_name, run_version))
 
 
 def describe_code(script_name: str, code_label: str) -> str:

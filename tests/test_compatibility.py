@@ -1,162 +1,141 @@
-"""The scripts and a run directory of earlier releases, from tests/data, against this release."""
+"""Run directories that earlier releases saved, from tests/data, against this release."""
 
-import importlib
+import re
 import shutil
 import tarfile
 from pathlib import Path
 
+import attention
 import confirm
 import launch
 import pytest
 import report
-import torch
 from conftest import (
     NO_EVALUATION_FLAGS,
     ROOT,
+    SMALL_TRUNK_FLAGS,
     assert_same_training,
     build_argv,
     copy_script,
     make_args,
-    read_checkpoint,
     read_files,
     train_briefly,
 )
 from internal.experiments import load_script, read_definition
 
+import crafter_ood_env as ood
+import ppo_ca
 import ppo_cnn
 import ppo_tile
 from crafter_ood_env import SCORES, InputError, load_policy, runs
-from crafter_runs.releases import MIGRATIONS, OLD_DEFAULTS
 
-ARCHIVE_DIR = ROOT / "tests/data/0.1.0"
+ARCHIVED_RUNS = {  # the script, and the flags that it was given in addition to build_argv's
+    "0.1.0": (ppo_cnn, {}),
+    "0.4.0": (ppo_ca, SMALL_TRUNK_FLAGS | {"patch_size": 4, "patch_stride": 4}),
+}
+
+
+def extract_run(version):
+    with tarfile.open(ROOT / "tests/data" / version / "run.tar.xz") as archive:
+        archive.extractall(filter="data")
+    return Path("run").resolve()
 
 
 @pytest.fixture
-def old_script(script):
-    return load_script(ARCHIVE_DIR / script.SCRIPT.name)
+def old_run():
+    return extract_run("0.1.0")
 
 
-@pytest.fixture
-def old_run(tmp_path):
-    with tarfile.open(ARCHIVE_DIR / "run.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path / "run"
-
-
-def train_old_script(old_script, run_dir, **flags):
-    return old_script.train(make_args(old_script, run_dir=run_dir, **NO_EVALUATION_FLAGS | flags))
-
-
-def test_script_reproduces_and_resumes_its_predecessor(script, old_script):
-    old_flags = OLD_DEFAULTS.get(script.SCRIPT.name, {}) | MIGRATIONS.get(script.SCRIPT.name, {})
-    expected = train_old_script(old_script, "old", anneal_lr=True, final_episodes=1)
-    actual = train_briefly(script, "new", anneal_lr=True, final_episodes=1, **old_flags)
-    shutil.copytree("old", "old continued by old")
-    if script.__name__ in ("ppo_ca", "ppo_sa"):  # their attention rounds differently
-        torch.testing.assert_close(read_checkpoint("new")["agent"], read_checkpoint("old")["agent"])
-    else:
-        assert_same_training("new", "old")
-        assert [actual[name] for name in SCORES] == [expected[name] for name in SCORES]
-    train_old_script(old_script, "old continued by old", anneal_lr=True, final_episodes=1, total_timesteps=1280)
-    train_briefly(script, "old", anneal_lr=True, final_episodes=1, total_timesteps=1280)
-    tolerance = 1e-5 if script.__name__ in ("ppo_ca", "ppo_sa") else 0
-    expected_weights = read_checkpoint("old continued by old")["agent"]
-    torch.testing.assert_close(read_checkpoint("old")["agent"], expected_weights, atol=tolerance, rtol=0)
-    # The run's own copy continues it, also from a checkpoint that this release wrote.
-    assert train_old_script(old_script, "old", anneal_lr=True, final_episodes=1, total_timesteps=1536)["steps"] == 1536
-
-
-@pytest.mark.parametrize(
-    ("version", "flags", "need_coef"),
-    [("0.2.0", {}, 0.3), ("0.2.0", {"context_bonus": 0.0, "need_coef": 0.9}, 0.9), ("0.3.0", {}, 0.5)],
-)
-def test_old_tile_run_resumes_and_plays_as_in_its_release(version, flags, need_coef):
-    old_script = load_script(ROOT / "tests/data" / version / "ppo_tile.py")
-    train_briefly(old_script, "expected", total_timesteps=512, final_episodes=1, **flags)
-    shutil.copytree("expected", "actual")
-    expected = train_briefly(old_script, "expected", final_episodes=1, **flags)
-    actual = train_briefly(ppo_tile, "actual", final_episodes=1, **flags)
-    assert_same_training("actual", "expected")
-    assert [actual[name] for name in SCORES] == [expected[name] for name in SCORES]
-    assert load_policy("actual", "cpu").args.need_coef == need_coef
-
-
-@pytest.mark.parametrize(
-    ("argv", "message"),
-    [
-        (["--goal-coef", "0"], "--goal-coef 1.5, not --goal-coef 0"),
-        (["--goal_coef=0"], "--goal-coef 1.5, not --goal-coef 0"),
-        (["--no-level-input"], "--level-input, not --no-level-input"),
-        (["--flat-colour-prob", ppo_tile.Args.flat_colour_prob], "--flat-colour-prob 0, not --flat-colour-prob"),
-    ],
-)
-def test_old_run_refuses_a_flag_that_is_given_its_new_default(run_main, argv, message):
-    train_briefly(load_script(ROOT / "tests/data/0.3.0/ppo_tile.py"), "run", total_timesteps=256)
-    files = read_files("run")
-    with pytest.raises(SystemExit, match=message):
-        run_main(ppo_tile, *build_argv(run_dir="run", image_size=ppo_tile.Args.image_size), *argv)
-    assert read_files("run") == files
-
-
-def test_old_default_is_not_applied_to_a_run_of_this_release():
-    train_briefly(ppo_tile, "run", total_timesteps=256, need_coef=0.3)
-    with pytest.raises(InputError, match="--need-coef 0.3, not --need-coef 0.5"):
-        train_briefly(ppo_tile, "run")
-
-
-def test_old_script_resumes_a_new_run_unless_the_algorithm_changed(script, old_script):
-    train_briefly(script, "run", total_timesteps=256)
-    if script.SCRIPT.name in MIGRATIONS:
-        with pytest.raises(InputError, match="run's own copy"):
-            train_old_script(old_script, "run", total_timesteps=512)
-    else:
-        assert train_old_script(old_script, "run", total_timesteps=512)["steps"] == 512
-
-
-def test_old_script_works_with_launch_and_load_policy(script, old_script):
-    options = launch.Options(seeds=(1,), agents=(str(old_script.SCRIPT),), dry_run=True)
-    (job,) = launch.plan_jobs(read_definition("compare"), options, [])
-    assert job.run_dir == Path("runs", script.__name__, "seed1")
-    train_old_script(old_script, "run", total_timesteps=256)
-    policy = load_policy("run", "cpu")
-    frames, _ = script.make_envs(policy.args, 2).reset(seed=0)
-    for _ in range(2):
-        assert policy.select_actions(frames, [False, False]).shape == (2,)
-
-
-@pytest.mark.parametrize("name", ["ppo_lstm.py", "ppo_tile.py"])
-def test_edited_old_copy_works_with_confirm(name):
-    path = copy_script("my_ppo.py", ("eps=1e-5", "eps=1e-6"), source=ARCHIVE_DIR / name)
-    train_old_script(load_script(path), "run", total_timesteps=256)
-    assert "default Crafter (1 episodes)" in confirm.confirm_score(Path("run"), episodes=1, script=path)
-
-
-def test_archived_run_is_reported_evaluated_and_extended(old_run, run_main, capsys):
-    summary = runs.read_json(old_run / "summary.json")
-    files = read_files(old_run)
-    assert ppo_cnn.train_agent(make_args(ppo_cnn, run_dir=old_run)) == summary
-    assert f"| {summary['score']:.1f} (n=1) |" in report.write_report(report.Options((old_run,)))
+@pytest.mark.parametrize("version", ARCHIVED_RUNS)
+def test_archived_run_is_reported_evaluated_loaded_and_extended(version, run_main, capsys):
+    script, flags = ARCHIVED_RUNS[version]
+    run_dir = extract_run(version)
+    summary = runs.read_json(run_dir / "summary.json")
+    files = read_files(run_dir)
+    run_main(script, *build_argv(**flags), f"--run_dir={run_dir}")
+    assert ood.score_table(summary) in capsys.readouterr().out
+    assert f"| {summary['score']:.1f} (n=1) |" in report.write_report(report.Options((run_dir,)))
     assert Path("report/learning_curves.png").exists()
-    assert read_files(old_run) == files
-    run_main(ppo_cnn, "--evaluate", old_run, "--device", "cpu")
-    assert "(2 episodes)" in capsys.readouterr().out
-    extended = ppo_cnn.train_agent(make_args(ppo_cnn, run_dir=old_run, total_timesteps=1536))
+    policy = load_policy(run_dir, "cpu")
+    frames, _ = ood.CrafterVectorEnv(2, image_size=36).reset(seed=0)
+    assert (policy.step, policy.select_actions(frames, [True, True]).shape) == (1024, (2,))
+    assert read_files(run_dir) == files
+    run_main(script, "--evaluate", run_dir, "--device", "cpu")
+    assert re.search(rf"final_score +{summary['final_score']:.2f} .*\(2 episodes\)", capsys.readouterr().out)
+    run_main(script, *build_argv(**flags, run_dir=str(run_dir), total_timesteps=1536))
+    extended = runs.read_json(run_dir / "summary.json")
     assert (extended["steps"], extended["eval_episodes"]) == (1536, summary["eval_episodes"] + 2)
-    assert (old_run / "stats.jsonl").read_bytes().startswith(files[old_run / "stats.jsonl"])
-    assert runs.read_config(old_run)["resumed_with"][0]["versions"]["crafter-baselines"] != "0.1.0"
+    assert (run_dir / "stats.jsonl").read_bytes().startswith(files[run_dir / "stats.jsonl"])
+    assert runs.read_config(run_dir)["resumed_with"][0]["versions"]["crafter-baselines"] != version
 
 
-def test_new_release_does_not_exempt_edited_scripts(old_run):
-    edited_script = load_script(copy_script("edited/ppo_cnn.py", ("div_(255)", "div_(128)")))
-    with pytest.raises(InputError, match="has been edited"):
-        edited_script.train_agent(make_args(edited_script, run_dir=old_run, total_timesteps=1280))
-    copy_script(old_run / "ppo_cnn.py", ("div_(255)", "div_(128)"), source=ARCHIVE_DIR / "ppo_cnn.py")
-    with pytest.raises(InputError, match="has been edited"):
-        importlib.import_module("ppo_cnn").train_agent(make_args(ppo_cnn, run_dir=old_run, total_timesteps=1280))
+def test_unfinished_archived_run_resumes_and_works_with_the_tools(run_main):
+    script, flags = ARCHIVED_RUNS["0.4.0"]
+    run_dir = extract_run("0.4.0")
+    expected = runs.read_json(run_dir / "summary.json")
+    (run_dir / "summary.json").unlink()
+    run_main(script, *build_argv(**flags, run_dir=str(run_dir)))
+    assert runs.read_json(run_dir / "summary.json") | {"seconds": 0} == expected | {"seconds": 0}
+    assert (attention.draw_attention(attention.Options(run_dir, columns=1)) / "episode.png").exists()
 
 
-def test_unfinished_old_run_without_its_checkpoint_is_refused(old_run):
+def test_ppo_cnn_reproduces_release_0_1_0(old_run):
+    old_script = load_script(old_run / "ppo_cnn.py")
+    flags = {"anneal_lr": True, "final_episodes": 1}
+    expected = old_script.train(make_args(old_script, run_dir="old", **NO_EVALUATION_FLAGS | flags))
+    actual = train_briefly(ppo_cnn, "new", **flags)
+    assert_same_training("new", "old")
+    assert [actual[name] for name in SCORES] == [expected[name] for name in SCORES]
+
+
+def test_table_script_resumes_an_old_run_with_flags_that_it_has(old_run):
+    options = launch.Options(seeds=(1, 2), dry_run=True, slurm=True)
+    shutil.copytree(old_run, "runs/ppo_cnn/seed1")
+    jobs = launch.plan_jobs(read_definition("compare"), options, [])
+    assert ["--cuda-graphs" in job.argv for job in jobs] == [False, True]
+
+
+@pytest.mark.parametrize("version", ARCHIVED_RUNS)
+def test_users_copy_of_a_released_script_trains_and_works_with_the_tools(version, run_main):
+    script, flags = ARCHIVED_RUNS[version]
+    path = copy_script("my_ppo.py", ("eps=1e-5", "eps=1e-6"), source=extract_run(version) / script.SCRIPT.name)
+    argv = build_argv(**flags | NO_EVALUATION_FLAGS, run_dir="mine", total_timesteps=256)
+    run_main(load_script(path), *argv)
+    (job,) = launch.plan_jobs(read_definition("compare"), launch.Options((1,), (str(path),), dry_run=True), [])
+    assert job.run_dir == Path("runs/my_ppo/seed1")
+    with pytest.raises(InputError, match="give its path with --script"):
+        confirm.confirm_score(Path("mine"))
+    assert "default Crafter (1 episodes)" in confirm.confirm_score(Path("mine"), episodes=1, script=path)
+
+
+def test_only_a_release_is_executed_unasked(old_run, run_main):
+    argv = build_argv(run_dir=str(old_run), total_timesteps=1280)
+    with pytest.raises(SystemExit, match="has been edited"):
+        run_main(load_script(copy_script("edited/ppo_cnn.py", ("div_(255)", "div_(128)"))), *argv)
+    with pytest.raises(InputError, match="made by release 0.1.0 .* the run's own copy"):
+        train_briefly(ppo_cnn, old_run)
+    with pytest.raises(SystemExit, match="made by ppo_cnn.py, not ppo_tile.py"):
+        run_main(ppo_tile, "--evaluate", old_run)
+    copy = old_run / "ppo_cnn.py"
+    copy_script(copy, ("import math\n", "import math\nopen('executed', 'w')\n"), source=copy)
+    for arguments in argv, ["--evaluate", old_run]:
+        with pytest.raises(SystemExit, match="has been edited"):
+            run_main(ppo_cnn, *arguments)
+    assert not Path("executed").exists()
+
+
+def test_unfinished_old_run_without_its_checkpoint_is_refused(old_run, run_main):
     (old_run / "summary.json").unlink()
     (old_run / "checkpoint.pt").unlink()
-    with pytest.raises(InputError, match="checkpoint.pt is missing"):
-        ppo_cnn.train_agent(make_args(ppo_cnn, run_dir=old_run))
+    with pytest.raises(SystemExit, match="checkpoint.pt is missing"):
+        run_main(ppo_cnn, *build_argv(run_dir=str(old_run)))
+
+
+def test_names_that_stored_scripts_call_exist():
+    section = (ROOT / "docs/development.md").read_text(encoding="utf-8").partition("## Format 1")[2]
+    rows = re.findall(r"^\| `(ood|runs|kernels|Run)` \| (.*) \|$", section, re.MULTILINE)
+    owners = {"ood": ood, "runs": runs, "kernels": ood.kernels, "Run": runs.Run}
+    listed = {(owner, name) for owner, names in rows for name in re.findall(r"`(\w+)`", names)}
+    assert [pair for pair in listed if not hasattr(owners[pair[0]], pair[1])] == []
+    text = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("ppo_*.py"))
+    assert set(re.findall(r"\b(ood|runs|kernels)\.(\w+)", text)) <= listed

@@ -7,14 +7,22 @@ import re
 import pytest
 from conftest import ROOT
 
-ROLLOUT_DEFINITIONS = {"Agent", "State", "Rollout", "collect_rollout", "minibatch_loss", "sample_minibatches", "play"}
+ROLLOUT_DEFINITIONS = {
+    "Agent",
+    "State",
+    "Rollout",
+    "collect_rollout",
+    "compute_minibatch_loss",
+    "sample_minibatches",
+    "play",
+}
 OWN_DEFINITIONS = {  # the definitions that a script may have in a version of its own
     "ppo_cnn.py": set(),
     "ppo_spcnn.py": set(),
     "ppo_sa.py": {"Attention"},
     "ppo_ca.py": set(),
     "ppo_lstm.py": ROLLOUT_DEFINITIONS,
-    "ppo_tile.py": ROLLOUT_DEFINITIONS,
+    "ppo_tile.py": ROLLOUT_DEFINITIONS | {"compute_explained_variance"},
 }
 OWN_DEFAULTS = {
     "ppo_sa.py": {"image_size", "patch_size", "patch_stride"},
@@ -59,6 +67,11 @@ def test_shared_definitions_have_the_same_text(first, second):
 @pytest.mark.parametrize("name", OWN_DEFINITIONS)
 def test_each_script_has_every_definition_of_ppo_cnn(name):
     assert read_definitions("ppo_cnn.py").keys() - read_definitions(name).keys() <= {"NatureCNN"}
+
+
+@pytest.mark.parametrize("name", sorted(OWN_DEFINITIONS.keys() - {"ppo_tile.py"}))
+def test_script_of_the_paper_has_at_most_520_lines(name):
+    assert len((ROOT / name).read_bytes().splitlines()) <= 520
 
 
 def test_sa_attention_extends_that_of_ca():

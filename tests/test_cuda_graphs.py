@@ -32,7 +32,7 @@ def test_graphs_match_eager_execution_across_a_resume(script, enable_graphs, mon
     flags = {"cuda_graphs": True, "anneal_lr": True, "total_timesteps": 768, "checkpoint_every": 256}
     flags |= {"num_envs": 4, "num_steps": 64, "minibatch_size": 64, "abundance_train": "hard4"}
     with monkeypatch.context() as patch:
-        patch.setattr(script, "wrap_cuda_graph", lambda function, _: function)
+        patch.setattr(script.kernels, "wrap_cuda_graph", lambda function, _: function)
         train_briefly(script, "eager", **flags)
     lengths = [episode["length"] for episode in script.ood.read_episodes(tmp_path / "eager/stats.jsonl")]
     assert min(lengths) < 100 == max(lengths)  # deaths and time limits
@@ -60,9 +60,9 @@ def test_run_resumes_with_and_without_graphs(enable_graphs):
 def test_graphs_freeze_python_scalars_and_capture_failure_names_the_flag(enable_graphs):
     args = ppo_cnn.Args(cuda_graphs=True)
     scale = [2.0]
-    multiply = ppo_cnn.wrap_cuda_graph(lambda tensor: tensor * scale[0], args)
+    multiply = ppo_cnn.kernels.wrap_cuda_graph(lambda tensor: tensor * scale[0], args)
     assert multiply(torch.tensor(1.0)) == 2
     scale[0] = 3.0
     assert multiply(torch.tensor(5.0)) == 10
     with pytest.raises(InputError, match="without --cuda-graphs"):
-        ppo_cnn.wrap_cuda_graph(lambda tensor: tensor.item(), args)(torch.tensor(1.0))
+        ppo_cnn.kernels.wrap_cuda_graph(lambda tensor: tensor.item(), args)(torch.tensor(1.0))

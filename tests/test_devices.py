@@ -86,7 +86,7 @@ def test_run_resumes_across_devices_and_cuda_graphs(name):
     [("cuda:0", None, True), ("cuda:0", False, False), ("cpu", None, False), ("cpu", True, True)],
 )
 def test_compilation_is_the_default_only_on_a_gpu(script, monkeypatch, device, flag, expected):
-    monkeypatch.setattr(script.runs, "select_device", lambda _: device, raising=False)
+    monkeypatch.setattr("crafter_runs.hardware.select_device", lambda _: device)
     monkeypatch.setattr(script.runs, "require_memory", lambda *_: None, raising=False)
     args = script.prepare(make_args(script, compile=flag, cuda_graphs=True))
     assert (args.compile, args.cuda_graphs) == (expected, device != "cpu")

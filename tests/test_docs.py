@@ -43,7 +43,8 @@ def test_command_parses(line):
         target = getattr(tool, TOOL_FUNCTIONS.get(name, "Options"))
         tyro.cli(target if inspect.isclass(target) else functools.wraps(target)(lambda *_, **__: None), args=argv)
     elif name == "gpu":
-        assert all(argument in (ROOT / path).read_text() for argument in argv)
+        stages = re.search(r"all_stages=\((.*?)\)", (ROOT / path).read_text(), re.DOTALL)[1].split()
+        assert set(argv) <= {"--rehearse", *stages}
     elif argv:
         separator_index = [*argv, "--"].index("--")
         options = tyro.cli(launch.Options, args=["--dry-run", *argv[:separator_index]])

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, copy_script, make_args, train_briefly
+from conftest import copy_script, train_briefly
 
 import ppo_cnn
 from crafter_ood_env import CrafterVectorEnv, InputError, load_policy
@@ -57,8 +57,11 @@ def test_invalid_inputs_are_named_and_the_thread_ends_with_the_policy():
 
 
 def test_script_that_needs_rewards_gets_a_clear_error_without_them():
-    script = import_script(copy_script("my_tile.py", source=ROOT / "tests/data/0.1.0/ppo_tile.py"))
-    script.train(make_args(script, run_dir="run", total_timesteps=256, final_episodes=0))
+    edit = (
+        "*_ = envs.step(actions.numpy())",
+        "rewards, *_ = envs.step(actions.numpy())\n        rewards[0]",
+    )
+    train_briefly(import_script(copy_script("my_ppo.py", edit)), "run", total_timesteps=256)
     policy = load_policy("run", "cpu")
     frames = np.zeros((1, 36, 36, 3), np.uint8)
     policy.select_actions(frames, [True])

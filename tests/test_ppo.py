@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 import ppo_cnn
 import ppo_lstm
 import ppo_tile
-from crafter_ood_env import CrafterVectorEnv
+from crafter_ood_env import CrafterVectorEnv, runs
 
 
 def test_gae_by_hand():
@@ -104,6 +104,7 @@ def test_an_update_agrees_with_stable_baselines(monkeypatch):
     for name, expected in get_baseline_weights().items():
         assert (agent.state_dict()[name] - expected).norm() < 0.01 * (expected - before[name]).norm()
     logged = baseline.logger.name_to_value
+    assert ppo_cnn.compute_explained_variance(rollout) == pytest.approx(logged["train/explained_variance"], abs=1e-4)
     assert metrics["value_loss"] == pytest.approx(logged["train/value_loss"], rel=1e-3)
     assert metrics["policy_loss"] == pytest.approx(logged["train/policy_gradient_loss"], rel=1e-2)
 
@@ -127,9 +128,8 @@ def test_evaluation_plays_every_started_episode_and_preserves_the_random_state(m
         return result
 
     monkeypatch.setattr(envs, "step", step)
-    monkeypatch.setattr(ppo_cnn, "make_envs", lambda *_, **__: envs)
     rng_state = torch.get_rng_state()
-    episodes = ppo_cnn.evaluate(agent, args, "eval", 40, step=0)
+    episodes = runs.Evaluator(agent, args, lambda *_, **__: envs, ppo_cnn.play).evaluate("eval", 40, step=0)
     assert torch.equal(torch.get_rng_state(), rng_state)
     assert len(episodes) == 40
     assert {id(env_episodes[0]) for env_episodes in ended} < set(map(id, episodes))  # the longest first episode too

@@ -23,20 +23,15 @@ ALLOWED_IMPORTS = {
     "ppo_*.py": r"crafter_ood_env",
     "crafter_ood_env.py": r"crafter_(engine|kernels|runs|ood_env)",
     "crafter_engine/*.py": r"crafter_engine",
-    "crafter_kernels/*.py": r"crafter_kernels|crafter_engine\.jit",
+    "crafter_kernels/*.py": r"crafter_kernels|crafter_engine\.(jit|settings)",
     "crafter_runs/*.py": r"crafter_runs|crafter_engine\.(settings|data|__version__)",
-    "benchmark/**/*.py": r"crafter_|internal|train_shared",
+    "benchmark/**/*.py": r"crafter_|internal",
 }
 
 
-@pytest.mark.parametrize("version", [version for version in VERSIONS if version != "0.4.0"])
-def test_released_script_hashes(version):
-    directory = ROOT if version == __version__ else ROOT / "tests/data" / version
-    hashes = {
-        path.name: hash_code(path) for path in sorted(directory.glob("ppo_*.py")) if path.name in SCRIPT_HASHES["0.1.0"]
-    }
-    # An archive has only the scripts that the next release changed.
-    assert hashes and hashes.items() <= SCRIPT_HASHES[version].items(), f"a new version needs this entry: {hashes}"
+def test_scripts_have_the_hashes_of_this_release():
+    hashes = {path.name: hash_code(path) for path in sorted(ROOT.glob("ppo_*.py"))}
+    assert hashes == SCRIPT_HASHES[__version__], f"a new version needs this entry: {hashes}"
     assert VERSIONS[-1] == __version__
 
 

@@ -84,12 +84,12 @@ def test_only_runs_of_the_same_experiment_are_averaged():
 def test_old_rows_keep_flags_that_have_become_defaults():
     path = write_rows(
         "ppo_tile.py,,1,999424,43,,,,1,cpu,code=0.2.0",
-        "ppo_tile.py,--context-bonus 0,2,999424,41,,,,1,cpu,code=0.2.0",
-        "ppo_tile.py,--context-bonus 0,3,999424,50,,,,1,cpu,code=0.4.0",
+        "ppo_tile.py,--station-bonus 1.5,2,999424,41,,,,1,cpu,code=0.2.0",
+        "ppo_tile.py,--station-bonus 1.5,3,999424,50,,,,1,cpu,code=0.4.0",
     )
     text = tables.format_document(build_tables(path))
     assert "| ppo_tile.py | (version 0.2.0) | 43.0 (n=1) |" in text
-    assert "| ppo_tile.py | --context-bonus 0 (version 0.2.0) | 41.0 (n=1) |" in text
+    assert "| ppo_tile.py | --station-bonus 1.5 (version 0.2.0) | 41.0 (n=1) |" in text
     assert "| PPO-Tile |  | 50.0 (n=1) |" in text
 
 

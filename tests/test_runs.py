@@ -50,7 +50,14 @@ def assert_same_run(actual_dir, expected_dir):
     )
     assert actual == expected
     logs = [EventAccumulator(str(path)).Reload() for path in (actual_dir, expected_dir)]
-    for tag in "losses/value_loss", "charts/score", "charts/eval_score", "success_rates/wake_up":
+    for tag in (
+        "losses/value_loss",
+        "losses/explained_variance",
+        "charts/learning_rate",
+        "charts/score",
+        "charts/eval_score",
+        "success_rates/wake_up",
+    ):
         actual, expected = ([(event.step, event.value) for event in log.Scalars(tag)] for log in logs)
         assert actual == expected
 
@@ -110,7 +117,7 @@ replace = pathlib.Path.replace
 pathlib.Path.replace = lambda path, new: os.kill(os.getpid(), 9) if new.suffix == ".pt" else replace(path, new)
 runpy.run_path({str(ROOT / "ppo_cnn.py")!r}, run_name="__main__")"""
     assert start_script(code, *argv, script="-c").wait() == -signal.SIGKILL
-    assert (tmp_path / "run/.checkpoint.pt.draft").exists()
+    assert (tmp_path / "run/.checkpoint.pt.tmp").exists()
     time.sleep(1)
     train_cnn("run")
     assert_same_run("run", finished_run_dir)
@@ -240,7 +247,7 @@ def test_lock_failure_names_the_lock_file(monkeypatch):
         ("checkpoint.pt", lambda data: data[:5000]),
         ("checkpoint.pt", lambda data: data[:99_999] + b"oops" + data[100_003:]),
         ("ppo_cnn.py", lambda data: data[:300]),
-        ("ppo_cnn.py", lambda data: data[: data.index(b"def evaluate(")]),
+        ("ppo_cnn.py", lambda data: data[: data.index(b"def prepare(")]),
         ("config.json", lambda data: data.replace(b'"experiment"', b'"other"')),
         ("config.json", lambda data: data.replace(b'"seed": 1', b'"seed": null')),
     ],

@@ -48,13 +48,10 @@ class Driver:
         env_actions = self.encoder.to_env_actions(observation, actions)
         self.frames, rewards, dones = map(torch.from_numpy, self.envs.step(env_actions.numpy())[:3])
         self.outcome = self.encoder.update_memory(observation, env_actions, self.frames, rewards, dones)
-        changes = self.agent.levels.record_step(observation.item_hashes, self.outcome, actions)
-        if self.agent.args.landmarks:
-            ppo_tile.store_landmark_examples(self.encoder, observation, actions, self.frames, changes)
-        if self.agent.args.rules:
-            self.agent.rules.record_step(observation, actions, self.outcome, changes)
+        changes = ppo_tile.update_tables(self.encoder, observation, actions, self.outcome, self.frames)
         self.encoder.reset_memory(dones)
-        return float(ppo_tile.compute_shaping_rewards(self.agent, changes, self.agent.args))
+        shaped_rewards = ppo_tile.compute_rewards(self.agent, self.outcome, torch.zeros(1), changes, self.agent.args)
+        return float(shaped_rewards[0, 0] - rewards.float())
 
     def use_tile(self, material, action=Action.DO):
         self.world["material"][32, 33] = material  # the player starts at (32, 32), facing down
@@ -82,9 +79,8 @@ def test_moves_are_relative_to_the_heading():
     assert headings == [DOWN, RIGHT, UP, DOWN, LEFT]
 
 
-@pytest.mark.parametrize(("input_version", "is_exact"), [(2, True), (1, False)])
-def test_heading_equals_the_engines_also_around_sleep(input_version, is_exact):
-    driver = Driver(input_version=input_version)
+def test_heading_equals_the_engines_also_around_sleep():
+    driver = Driver()
     matches = []
     sleeping_steps = 0
     for action in np.random.default_rng(0).choice([1, 2, 3, 4, Action.SLEEP], 600):
@@ -92,7 +88,7 @@ def test_heading_equals_the_engines_also_around_sleep(input_version, is_exact):
         sleeping_steps += driver.world["player"]["sleeping"]
         matches.append(int(driver.encoder.memory.heading) == driver.world["creatures"]["facing"][1])
     assert sleeping_steps > 50
-    assert all(matches) == is_exact
+    assert all(matches)
 
 
 @pytest.mark.parametrize("size", [64, 72, 70])
@@ -122,12 +118,14 @@ def test_levels_shaping_and_landmark_labels_by_hand():
     driver = Driver()
     assert [driver.use_tile(Material.TREE) for _ in range(5)] == [0] * 5  # no action has consumed wood yet
     assert driver.use_tile(Material.GRASS, Action.PLACE_TABLE) == 0  # 5 -> 3, by the first consumer
-    assert driver.step(Action.MAKE_WOOD_SWORD) == pytest.approx(0.7 * math.log(3 / 4))  # 3 -> 2, by the second
+    assert driver.step(Action.MAKE_WOOD_SWORD) == pytest.approx(
+        0.7 * math.log(3 / 4), abs=1e-6
+    )  # 3 -> 2, by the second
     assert driver.use_tile(Material.TREE) == pytest.approx(0.7 * math.log(4 / 3))
     for _ in range(2):
         driver.world["player"]["thirst"] = 20
         driver.step(Action.NOOP)
-    levels = driver.agent.levels.look_up(driver.outcome.item_hashes)[0]
+    levels = driver.agent.levels.get_levels(driver.outcome.item_hashes)[0]
     assert levels[[Item.WOOD, Item.WOOD_SWORD, Item.DRINK]].tolist() == [3, 1, 2]
     assert driver.use_tile(Material.WATER) == pytest.approx(0.5 * 2 / 9)
     counts = driver.agent.landmarks.example_counts
@@ -207,9 +205,7 @@ def test_no_egocentric_keeps_the_screen_orientation_and_the_faced_tile():
     assert ppo_tile.select_faced_tiles(near_tiles, inputs, agent.args)[0, :3].tolist() == grid[3, 3].tolist()
 
 
-@pytest.mark.parametrize(
-    ("flag", "removed_count"), [("landmarks", 5 * 33), ("level_input", 4 * 16), ("frontier", 4), ("rules", 4 + 1 + 17)]
-)
+@pytest.mark.parametrize(("flag", "removed_count"), [("landmarks", 5 * 33), ("frontier", 4), ("rules", 4 + 1 + 17)])
 def test_input_flag_removes_its_features(flag, removed_count):
     grid = torch.zeros(7, 9, 3, dtype=torch.uint8)
     sizes = [encode_grid(make_agent(**{flag: value}), grid, UP).shape[1] for value in (True, False)]
@@ -231,23 +227,22 @@ def test_loss_flag_weights_only_its_term(flag, function_name, expected, monkeypa
     term = torch.zeros((), requires_grad=True)
     monkeypatch.setattr(ppo_tile, function_name, lambda *_: term)
     for flags, expected_gradient in ({}, expected), ({flag: 0.0}, 0):
-        loss, _ = ppo_tile.minibatch_loss(agent, batch, make_args(ppo_tile, **flags))
+        loss, _ = ppo_tile.compute_minibatch_loss(agent, batch, make_args(ppo_tile, **flags))
         assert torch.autograd.grad(loss, term, materialize_grads=True)[0] == pytest.approx(expected_gradient)
 
 
-def test_replay_imitation_barrier_and_effect_shift_flags():
-    args, agent, envs, state = make_training_setup(ppo_tile, effect_shift=3.0)
+def test_replay_imitation_and_barrier_flags():
+    args, agent, envs, state = make_training_setup(ppo_tile)
     batch = next(ppo_tile.sample_minibatches(ppo_tile.collect_rollout(agent, agent, envs, state, args)[0], args))
     assert (len(batch.replay), ppo_tile.sample_replay(state, make_args(ppo_tile, replay_size=0))) == (48, [])
-    losses = [ppo_tile.minibatch_loss(agent, batch, make_args(ppo_tile, imitation_coef=coef))[0] for coef in (1, 0)]
-    logprobs, _, effect_logits = agent(batch.replay[:, :-18])
+    losses = [
+        ppo_tile.compute_minibatch_loss(agent, batch, make_args(ppo_tile, imitation_coef=coef))[0] for coef in (1, 0)
+    ]
+    logprobs, _, _ = agent(batch.replay[:, :-18])
     torch.testing.assert_close(losses[0] - losses[1], -logprobs[range(48), batch.replay[:, -18].long()].mean())
-    agent.args = make_args(ppo_tile, effect_shift=0.0)
-    shifted_logits = agent(batch.replay[:, :-18])[0] + 3 * effect_logits[..., -1].sigmoid()
-    torch.testing.assert_close(shifted_logits.log_softmax(-1), logprobs)
     for move_barrier in 0.0, 1.0:
         ppo_tile.update_barrier_weights(agent, State(torch.empty(0)), make_args(ppo_tile, move_barrier=move_barrier))
-        assert agent.untried.tolist() == [1, *[move_barrier] * 4, *[1] * 12]
+        assert agent.barrier_weights.tolist() == [1, *[move_barrier] * 4, *[1] * 12]
     for boost in 0.0, 8.0:
         loss = ppo_tile.compute_barrier_loss(
             agent, -torch.ones(1, 17), torch.ones(1), make_args(ppo_tile, barrier_boost=boost)
@@ -255,20 +250,24 @@ def test_replay_imitation_barrier_and_effect_shift_flags():
         assert loss == 17 * (1 + boost)
 
 
-@pytest.mark.parametrize(
-    ("flag", "expected"), [(None, 5.8), ("event_bonus", 1.8), ("picture_bonus", 5.5), ("context_bonus", 4.3)]
-)
-def test_bonus_flag_removes_only_its_bonus(flag, expected):
-    driver = Driver()
-    driver.world["player"]["inventory"][Item.SAPLING] = 1  # the context
-    driver.step(Action.NOOP)
-    observation = driver.encoder.encode_frames(driver.frames)
-    driver.use_tile(Material.TREE)
-    args = make_args(ppo_tile, **{"picture_bonus": 0.3, "context_bonus": 1.5} | ({flag: 0.0} if flag else {}))
-    bonuses, _ = ppo_tile.compute_intrinsic_rewards(
-        State(driver.frames), observation, torch.tensor([5]), driver.outcome, args
-    )
-    assert bonuses.item() == pytest.approx(expected)
+def test_rollout_adds_bonuses_and_shaping_and_fills_the_tables(monkeypatch):
+    actions = iter([Action.DO] * 4 + [Action.PLACE_TABLE, Action.MAKE_WOOD_SWORD])
+    args, agent, envs, state = make_training_setup(ppo_tile, num_envs=1, num_steps=6, minibatch_size=2, frontier_coef=0)
+
+    def select_next_action(_):
+        action = next(actions)
+        if action != Action.MAKE_WOOD_SWORD:
+            envs.batch.worlds["material"][0, 32, 33] = Material.TREE if action == Action.DO else Material.GRASS
+        return torch.tensor([action])
+
+    rewards = []
+    monkeypatch.setattr(ppo_tile, "sample_actions", select_next_action)
+    monkeypatch.setattr(ppo_tile, "compute_gae", lambda values, *_: rewards.append(values[:, 0].tolist()) or values)
+    ppo_tile.collect_rollout(agent, agent, envs, state, args)
+    # A first event pays 1 + 4. The sword is the second consumer of wood, which it lowers from 2 to 1.
+    assert rewards == [pytest.approx([5, 0, 0, 0, 5, 5 + 0.7 * math.log(2 / 3)])] * 2
+    assert agent.landmarks.example_counts[[Item.WOOD, 16 + Action.PLACE_TABLE]].tolist() == [4, 1]
+    assert agent.rules.costs[[Action.PLACE_TABLE, Action.MAKE_WOOD_SWORD], Item.WOOD].tolist() == [2, 1]
 
 
 def test_learning_rate_warms_up_and_then_decays(monkeypatch):

@@ -127,7 +127,7 @@ def test_weights_follow_the_rates_of_events():
     rules = make_agent().rules
     rules.costs[Action.MAKE_WOOD_SWORD, Item.WOOD] = 1
     rates = {("event", Action.DO, (Item.COAL,)): 0.3, ("event", Action.MAKE_WOOD_SWORD, (Item.WOOD, 13)): 0.5}
-    rules.update_weights(State(torch.empty(0), rates=rates, replay=dict.fromkeys(rates)))
+    rules.update_weights(State(torch.empty(0), occurrence_rates=rates, replay=dict.fromkeys(rates)))
     assert rules.item_weights.tolist() == pytest.approx([0.9 * (item == Item.COAL) for item in range(16)])
     assert rules.action_weights.tolist() == pytest.approx([0.35 * (action == 14) for action in range(17)])
 
@@ -174,15 +174,14 @@ def test_map_follows_the_player_and_rewards_only_new_cells(landmarks):
 
 
 def test_shifts_reach_the_logits():
-    agent = make_agent(goal_shift=1.0)
+    agent = make_agent()
     obs = Driver().encoder.encode_frames(Driver().frames).inputs.zero_()
     agent.context[0].weight.zero_()  # the shifts are also inputs of this layer and of the move head
-    agent.wish.weight.zero_()
+    agent.move_query.weight.zero_()
     expected_logprobs = agent(obs)[0]
     features = ppo_tile.Features(*ppo_tile.split_observation(obs, agent.args)[3].split(agent.feature_sizes, dim=1))
     features.action_shifts[0, 9] = 1
-    features.goal_directions[0, 2] = 0.5
-    expected_logprobs[0, [9, 3]] += torch.tensor([5, 0.5])
+    expected_logprobs[0, 9] += 5
     torch.testing.assert_close(agent(obs)[0], expected_logprobs.log_softmax(-1))
 
 
@@ -197,10 +196,9 @@ def collect_rewards(monkeypatch, **flags):
     return *calls[0], state
 
 
-def test_death_penalty_and_potentials_reach_the_rewards(monkeypatch):
+def test_potentials_reach_the_rewards(monkeypatch):
     rewards, dones, state = collect_rewards(monkeypatch)
     assert dones.sum(0).tolist() == [1, 0]
-    torch.testing.assert_close(collect_rewards(monkeypatch, death_penalty=2.0)[0] - rewards, -2.0 * dones)
     frontier_rewards = rewards - collect_rewards(monkeypatch, frontier_coef=0.0)[0]
     new_cell_count = state.memory[1, -(ppo_tile.MAP_SIZE**2) :].sum().item() - 12
     assert new_cell_count > 0 and not frontier_rewards[dones].any()

@@ -7,11 +7,12 @@ import confirm
 import imageio.v2 as imageio
 import pytest
 import torch
-from conftest import train_briefly
+from conftest import read_checkpoint, train_briefly
 
 import ppo_ca
 import ppo_cnn
 import ppo_sa
+from crafter_ood_env import ACTIONS
 
 
 def test_attention_is_upsampled_to_its_patch():
@@ -30,6 +31,12 @@ def test_attention_figures(script, per, row_count):
         assert video.get_data(10).shape[0] == row_count * attention.PANEL_SIZE
 
 
-def test_policy_plays_on_the_crafter_package():
+def test_confirm_gives_the_success_rates_of_a_fixed_policy():
     train_briefly(ppo_cnn, "run", total_timesteps=256, ood_train=(0.5,))
-    assert "on default Crafter (2 episodes)" in confirm.confirm_score(Path("run"), episodes=2)
+    checkpoint = read_checkpoint("run")
+    checkpoint["agent"]["actor.bias"][ACTIONS.index("sleep")] = 1000
+    torch.save(checkpoint, "run/checkpoint.pt")
+    table = confirm.confirm_score(Path("run"), episodes=2)
+    rates = dict(line.rsplit(maxsplit=1) for line in table.splitlines()[1:23])
+    assert {name: rate for name, rate in rates.items() if rate != "0.0"} == {"wake up": "100.0"}
+    assert f"{101 ** (1 / 22) - 1:.2f}   the last policy, on default Crafter (2 episodes)" in table

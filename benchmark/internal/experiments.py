@@ -14,9 +14,11 @@ import tyro
 from internal import BENCHMARK_DIR
 
 from crafter_ood_env import InputError, require, runs
+from crafter_runs.config import get_script_copy
 from crafter_runs.flags import format_experiment
+from crafter_runs.hashing import hash_code
 from crafter_runs.policy import SavedAgent, import_script, load_agent
-from crafter_runs.releases import is_shipped_name
+from crafter_runs.releases import find_release
 
 BUDGET = 1_000_000
 
@@ -55,10 +57,13 @@ def load_script(path: Path) -> Any:
 
 
 def load_saved_agent(run_dir: Path, script_path: Path | None = None) -> SavedAgent:
-    """Load a run with the shipped script, or with `script_path`. The run's own copy is never executed implicitly."""
-    name = runs.read_config(run_dir)["script"]
-    require(script_path or is_shipped_name(name), f"{run_dir} was made by {name}: give its path with --script")
-    return load_agent(run_dir, script_path.resolve() if script_path else BENCHMARK_DIR.parent / name)
+    """Load a run with `script_path`, or else with its own copy of its script, if that is a release's."""
+    config = runs.read_config(run_dir)
+    if script_path is None:
+        script_path = get_script_copy(run_dir, config)
+        is_released = find_release(script_path.name, hash_code(script_path))
+        require(is_released, f"{run_dir} was made by a user's {script_path.name}: give its path with --script")
+    return load_agent(run_dir, script_path.resolve())
 
 
 def split_entry(entry: str) -> list[str]:
