@@ -7,6 +7,7 @@
 Crafter is by Danijar Hafner (2021); CrafterOOD by Stanić, Tang, Ha and Schmidhuber (2022).
 """
 
+import dataclasses
 import importlib
 import re
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import numba
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
@@ -23,8 +25,20 @@ from crafter_engine import layout
 from crafter_engine.batch import RESET, SKIP, Batch
 from crafter_engine.data import ACHIEVEMENTS, ACTIONS, Episode
 from crafter_engine.dropin import Env
-from crafter_engine.settings import ABUNDANCE, InputError, Settings, check_integer, check_seed, require, variant_shares
+from crafter_engine.settings import (
+    ABUNDANCE,
+    InputError,
+    Settings,
+    check_integer,
+    check_seed,
+    require,
+    require_unchanged_rules,
+    variant_shares,
+)
 from crafter_runs.episodes import SCORES, EpisodeLog, Tally, read_episodes, scalars, score_table, summarize
+from crafter_runs.executions import start_recording
+from crafter_runs.identity import read_library
+from crafter_runs.limits import limit_core_count
 from crafter_runs.memory import reuse_freed_memory
 from crafter_runs.policy import load_policy
 from crafter_runs.recorder import RecordStats
@@ -78,6 +92,15 @@ class EnvBase:
         self.batch = Batch(count, settings, thread_count)
         self.has_reset = False
 
+    @property
+    def spec(self) -> EnvSpec | None:
+        return self.__dict__.get("spec")
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        """Gymnasium sets this, and its wrappers look for the time limit in it."""
+        self.__dict__["spec"] = spec and dataclasses.replace(spec, max_episode_steps=self.batch.settings.length)
+
     def make_spaces(self) -> tuple[gym.Space, gym.Space]:
         size = self.batch.settings.image_size
         return gym.spaces.Box(0, 255, (size, size, 3), np.uint8), gym.spaces.Discrete(len(ACTIONS))
@@ -121,6 +144,7 @@ class CrafterEnv(EnvBase, gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         check_seed(seed)
+        require_unchanged_rules()
         super().reset(seed=None if seed is None else int(seed))
         if seed is not None:
             self.batch.set_seed(0, int(seed))
@@ -164,7 +188,7 @@ class CrafterVectorEnv(EnvBase, gym.vector.VectorEnv):
         max_episode_steps: int | None = None,
         **settings: Any,
     ) -> None:
-        threads = numba.config.NUMBA_NUM_THREADS if threads is None else threads  # type: ignore[attr-defined]
+        threads = limit_core_count(numba.config.NUMBA_NUM_THREADS) if threads is None else threads  # type: ignore[attr-defined]
         check_integer("num_envs", num_envs, 1, MAX_ENVS)
         check_integer("threads", threads, 1, 4096)
         if max_episode_steps not in (None, -1):  # as in `gym.make`, where -1 means no TimeLimit wrapper
@@ -182,6 +206,7 @@ class CrafterVectorEnv(EnvBase, gym.vector.VectorEnv):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
+        require_unchanged_rules()
         seeds: Any = seed
         if np.ndim(seeds) == 0:
             check_seed(seeds)
@@ -254,4 +279,6 @@ if __name__ == "__main__":
 
     main()
 else:
+    start_recording()
+    read_library()
     gym.register("CrafterOOD-v0", "crafter_ood_env:CrafterEnv", vector_entry_point="crafter_ood_env:CrafterVectorEnv")

@@ -213,7 +213,7 @@ def collect_rollout(
         state.obs = torch.from_numpy(frames)
         rewards[t] = torch.from_numpy(reward)
         dones[t] = torch.from_numpy(terminated | truncated)
-        episodes += envs.finished.values()
+        episodes += envs.unwrapped.finished.values()
     _, values[-1] = policy(state.obs.to(args.device))
     advantages = compute_gae(rewards, values.cpu(), dones, args.gamma, args.gae_lambda).to(args.device)
     action_logprobs = logprobs.gather(-1, actions[..., None]).squeeze(-1).to(args.device)
@@ -355,7 +355,9 @@ def train_agent(args: Args) -> dict[str, Any]:
         while state.step < final_step:
             if args.anneal_lr:
                 set_learning_rate(optimizer, args.learning_rate * (1 - state.step / final_step))
+            agent.eval()  # for layers such as BatchNorm2d and Dropout, as in Stable-Baselines3
             rollout, episodes = collect_rollout(agent, policy, envs, state, args)
+            agent.train()
             metrics = update_agent(train_step, run.track_progress(sample_minibatches(rollout, args)))
             metrics["explained_variance"] = compute_explained_variance(rollout)
             del rollout  # free it before collect_rollout allocates the next one

@@ -327,7 +327,7 @@ def collect_rollout(
         rewards[t] = torch.from_numpy(reward)
         dones[t] = torch.from_numpy(terminated | truncated)
         memory = memory * ~dones[t, :, None, None, None].to(args.device, non_blocking=True)
-        episodes += envs.finished.values()
+        episodes += envs.unwrapped.finished.values()
     state.memory = memory
     _, values[-1], _ = policy(state.obs.to(args.device)[None], memory)
     advantages = compute_gae(rewards, values.cpu(), dones, args.gamma, args.gae_lambda).to(args.device)
@@ -456,7 +456,7 @@ def play(agent: Agent, envs: ood.CrafterVectorEnv, seed: int, active_mask: Tenso
         logprobs, _, memory[mask] = agent(torch.from_numpy(frames)[None, mask].to(device), memory[mask])
         actions[mask] = sample_actions(logprobs[0].cpu())
         frames, *_ = envs.step(actions.numpy())
-        memory[list(envs.finished)] = 0
+        memory[list(envs.unwrapped.finished)] = 0
 
 
 def prepare(args: Args) -> Args:
@@ -489,7 +489,9 @@ def train_agent(args: Args) -> dict[str, Any]:
         while state.step < final_step:
             if args.anneal_lr:
                 set_learning_rate(optimizer, args.learning_rate * (1 - state.step / final_step))
+            agent.eval()  # for layers such as BatchNorm2d and Dropout, as in Stable-Baselines3
             rollout, episodes = collect_rollout(agent, policy, envs, state, args)
+            agent.train()
             metrics = update_agent(train_step, run.track_progress(sample_minibatches(rollout, args)))
             metrics["explained_variance"] = compute_explained_variance(rollout)
             del rollout  # free it before collect_rollout allocates the next one

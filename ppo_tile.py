@@ -1013,7 +1013,7 @@ def collect_rollout(
             (observation.inputs.cpu(), actions, action_logprobs, values, rewards, dones, outcome.effects, bonuses)
         )
         events += [(t, i, key) for i, key in event_keys.items()]
-        episodes += envs.finished.values()
+        episodes += envs.unwrapped.finished.values()
     state.memory = encoder.storage
     obs, actions, logprobs, values, rewards, dones, effects, bonuses = map(torch.stack, zip(*steps, strict=True))
     # The next rollout encodes this frame again, so it is encoded on a copy of the memory here.
@@ -1277,7 +1277,9 @@ def train_agent(args: Args) -> dict[str, Any]:
             warmup_factor = min(1, (state.step + args.batch_size) / max(1, args.warmup_steps))
             decay_factor = 1 - state.step / final_step if args.anneal_lr else 1
             set_learning_rate(optimizer, args.learning_rate * warmup_factor * decay_factor)
+            agent.eval()  # for layers such as BatchNorm2d and Dropout, as in Stable-Baselines3
             rollout, episodes = collect_rollout(agent, policy, envs, state, args)
+            agent.train()
             metrics = update_agent(train_step, run.track_progress(sample_minibatches(rollout, args)))
             metrics["explained_variance"] = compute_explained_variance(rollout)
             del rollout  # free it before collect_rollout allocates the next one

@@ -50,13 +50,15 @@ def record_attention(
     unlocks: dict[str, int] = {}
     torch.manual_seed(options.seed)
     for step, obs in enumerate(script.play(agent, envs, options.seed, torch.tensor([True]), args.device)):
-        if envs.finished:
+        if envs.unwrapped.finished:
             break
         frames.append(
-            np.array(Image.fromarray(envs.large_frame()).resize((PANEL_SIZE, PANEL_SIZE), Image.Resampling.BOX))
+            np.array(
+                Image.fromarray(envs.unwrapped.large_frame()).resize((PANEL_SIZE, PANEL_SIZE), Image.Resampling.BOX)
+            )
         )
         weights.append(agent.encoder.attend(torch.from_numpy(obs).to(args.device))[1][0].cpu())
-        episode = envs.get_episode()
+        episode = envs.unwrapped.get_episode()
         unlocks = {name: unlocks.get(name, step) for name in ood.ACHIEVEMENTS if episode[f"achievement_{name}"]}
     return frames, torch.stack(weights), unlocks
 

@@ -20,6 +20,7 @@ class ReferenceVectorEnv:
 
     def __init__(self, env_count: int, image_size: int) -> None:
         self.num_envs = env_count
+        self.unwrapped = self
         self.image_size = image_size
         self.finished: dict[int, ood.Episode] = {}
 

@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 import tyro
 from internal import slurm
@@ -31,12 +30,14 @@ from internal.experiments import (
 
 from crafter_ood_env import InputError, require, runs
 from crafter_runs.config import find_released_copy, get_code_label, require_same_code
-from crafter_runs.directory import has_saved_progress, require_same_textures
-from crafter_runs.flags import format_experiment
+from crafter_runs.directory import has_saved_progress
+from crafter_runs.flags import format_experiment, format_flag_name, list_neutral_flags
 from crafter_runs.hashing import hash_code
+from crafter_runs.limits import get_available_memory, limit_core_count
 from crafter_runs.releases import VERSIONS, describe_code, find_release, is_shipped_name
+from crafter_runs.textures import require_same_textures
 
-CORE_COUNT = torch.get_num_threads()  # the physical cores that this process may use
+CORE_COUNT = limit_core_count(torch.get_num_threads())  # the physical cores that this process may use
 
 
 @dataclass
@@ -126,6 +127,12 @@ def plan_jobs(definition: str, options: Options, extra_flags: list[str]) -> list
         directory = options.runs / make_directory_name(script, args)
         if directory in templates and hash_code(other := templates[directory][0].script) != hash_code(script):
             raise InputError(f"{other} and {script} would share the directory {directory}: rename one")
+        if directory in templates:
+            other_args = templates[directory][1]
+            keys = {key for key in vars(args) if getattr(args, key) != getattr(other_args, key, None)}
+            names = ", ".join(map(format_flag_name, sorted(keys & list_neutral_flags(type(args)))))
+            message = f"two entries for {directory} differ only in {names}, which does not make a separate experiment"
+            require(not names, f"{message}: run each with its own --runs, and report them separately")
         has_trunk = getattr(args, "conv_layers", 0) and getattr(args, "encoder", None) != "cnn"
         memory_gb = 6.0 if has_trunk else 1.5
         job = Job(directory, script, argv, args.total_timesteps, memory_gb)
@@ -150,8 +157,8 @@ def plan_jobs(definition: str, options: Options, extra_flags: list[str]) -> list
 
 def require_reusable(run_dir: Path, script: Path, args: Any) -> None:
     """Refuse a run that the table would otherwise take for the result of different code or textures."""
-    require_same_code(run_dir, find_released_copy(run_dir, script) or script, show_command=False)
-    require_same_textures(run_dir, args.texture_dir)
+    require_same_code(run_dir, find_released_copy(run_dir, script) or script)
+    require_same_textures(run_dir, runs.read_config(run_dir), args.texture_dir)
     note = describe_code(script.name, get_code_label(run_dir, runs.read_config(run_dir)))
     is_outdated = note.startswith("version") and is_current_release(script)
     require(not is_outdated, f"{run_dir} holds the algorithm of {note}: move it, or use another --runs")
@@ -161,7 +168,7 @@ def run_locally(jobs: list[Job], options: Options) -> None:
     gpu_ids = [str(index) for index in range(torch.cuda.device_count())]
     if gpu_ids and "CUDA_VISIBLE_DEVICES" in os.environ:
         gpu_ids = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-    memory_limit = int(psutil.virtual_memory().available / 1e9 / max(job.memory_gb for job in jobs))
+    memory_limit = int(get_available_memory() / 1e9 / max(job.memory_gb for job in jobs))
     worker_count = min(options.workers or len(gpu_ids) or max(1, min(CORE_COUNT, memory_limit)), len(jobs))
     thread_count = max(1, CORE_COUNT // worker_count)
     if options.dry_run:

@@ -40,9 +40,9 @@ def draw_pictures(run_dir: Path, /, seed: int = 0, steps: int = 145, out: Path =
     frames: list[Image.Image] = []
     torch.manual_seed(seed)
     for _ in script.play(agent, envs, seed, torch.tensor([True]), args.device):
-        if envs.finished or len(frames) == steps:
+        if envs.unwrapped.finished or len(frames) == steps:
             break
-        frames.append(Image.fromarray(envs.large_frame()[::2, ::2]))
+        frames.append(Image.fromarray(envs.unwrapped.large_frame()[::2, ::2]))
     frames[0].save(out / "agent.gif", save_all=True, append_images=frames[1:], duration=140, loop=0)
 
 

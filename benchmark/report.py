@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import os
 import re
 import tempfile
+import textwrap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -16,11 +18,13 @@ from internal.comparison import Method
 from internal.experiments import BUDGET, run_tool
 from internal.results import group_by_experiment, load_results, read_result_episodes
 from internal.results_file import Result
+from internal.settings import is_setting
 from matplotlib.figure import Figure
 
 from crafter_engine.data import EPISODE_KEYS
 from crafter_ood_env import require, runs
 from crafter_runs.episodes import compute_curve
+from crafter_runs.limits import limit_core_count
 
 PROJECT_RESULTS = BENCHMARK_DIR / "results.csv"
 TABLES_SECTION = re.compile(r"(?<=<!-- tables -->\n).*(?=<!-- /tables -->)", re.DOTALL)
@@ -43,6 +47,8 @@ class Options:
     """new labels, as in --labels 'my_rnd.py --rnd-coef 0.5=RND' cnn=PPO"""
     score: Literal["score", "eval_score", "final_score", "final_eval_score"] = "score"
     """score to compare"""
+    budget: runs.Steps = BUDGET
+    """steps at which the stats.jsonl files of other code are cut"""
 
 
 def process_logs(result: Result, scoreboard_header: dict[str, str] | None) -> tuple[list[list[float]], str]:
@@ -57,10 +63,11 @@ def process_logs(result: Result, scoreboard_header: dict[str, str] | None) -> tu
 
 def read_all_logs(methods: Sequence[Method], directory: Path) -> None:
     """Add the curves that summaries lack, and write scoreboard JSON for full runs with default flags."""
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(limit_core_count(os.cpu_count() or 1)) as pool:
         futures = []
         for method in methods:
-            has_flags = any(detail.startswith("--") for detail in comparison.list_details(method.experiment))
+            details = comparison.list_details(method.experiment)
+            has_flags = any(detail.startswith("--") or is_setting(detail) for detail in details)
             results = [result for result in method.results if result.logs and result.success_rates]
             for index, result in enumerate(results):
                 # Crafter's analysis needs the same seed labels in every file, and its published files start at 0.
@@ -93,6 +100,8 @@ def plot_methods(methods: Sequence[Method]) -> Iterator[tuple[str, Figure]]:
             figure = (
                 figures.plot_curves(shown, colours, field) if is_curve else figures.plot_success_rates(shown, colours)
             )
+            if common_details := comparison.list_common_details([method.experiment for method in methods]):
+                figure.suptitle(textwrap.fill(f"All with {', '.join(common_details)}", 140), fontsize="small")
             yield name if page == 1 else f"{name}_{page}", figure
 
 
@@ -127,14 +136,17 @@ def write_report(options: Options) -> str:
     page = options.update.read_text(encoding="utf-8") if options.update else ""
     has_section = not options.update or TABLES_SECTION.search(page)
     require(has_section, f"{options.update} has no <!-- tables --> ... <!-- /tables -->")
-    groups = group_by_experiment(load_results(options.sources))
+    require(options.budget > 0, f"--budget must be at least 1, not {options.budget}")
+    groups = group_by_experiment(load_results(options.sources, options.budget))
     require(groups, f"no finished runs in {', '.join(map(str, options.sources))}")
     user_experiments = [
         experiment
         for experiment, results in groups.items()
         if any(result.source and result.source.resolve() != PROJECT_RESULTS for result in results)
     ]
-    methods = comparison.build_methods(groups, user_experiments or list(groups), options.baseline, options.labels)
+    methods = comparison.build_methods(
+        groups, user_experiments or list(groups), options.baseline, options.labels, options.score
+    )
     cells = tables.build_tables(groups)
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.out, prefix=".") as name:

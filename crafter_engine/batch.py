@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import crafter.constants
 import numpy as np
 
 from crafter_engine import game, render, rng, snapshot
-from crafter_engine.data import ACHIEVEMENTS, AREA, ITEMS, MATERIALS, Item
-from crafter_engine.jit import atomic_increment, compile_cached, copy_array, jit
+from crafter_engine.data import ACHIEVEMENTS, AREA, CRAFTER_RULES, ITEMS, MATERIALS, Item
+from crafter_engine.jit import atomic_increment, compile_cached, copy_array, jit, read_sources
 from crafter_engine.settings import Settings
 from crafter_engine.state import PLAYER_SLOT, WORLD, World
 from crafter_engine.textures import Tiles, build_tiles, load_variants
 
+COMPILED_INPUTS = read_sources(__file__) + repr(CRAFTER_RULES).encode()
 RESET = -1  # commands, in addition to the actions 0 to 16
 RENDER = -2
 SKIP = -3
@@ -112,8 +112,7 @@ def compile_worker() -> Any:
     inputs = np.empty(1, WORLD), np.empty(1, rng.STREAM), integers, integers, integers
     outputs = np.empty((1, 1, 1, 1), np.uint8), np.empty((1, 1), REPORT)
     arguments = *inputs, *outputs, np.empty(1), *make_workspace(tiles)
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), crafter.constants.root / "data.yaml"]
-    return compile_cached(run_worker, arguments, sources, "Compiling the Crafter engine: about half a minute")
+    return compile_cached(run_worker, arguments, COMPILED_INPUTS, "Compiling the Crafter engine: about half a minute")
 
 
 @functools.cache

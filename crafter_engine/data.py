@@ -1,6 +1,7 @@
 """The game's names and rule tables, read from the installed crafter package."""
 
 import collections
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,13 @@ def make_constants(title: str, names: Iterable[str]) -> Any:
     return collections.namedtuple(title, fields)(*range(len(fields)))
 
 
+def get_crafter_rules() -> dict[str, Any]:
+    names = "actions", "achievements", "items", "materials", "walkable", "collect", "place", "make"
+    return {name: getattr(constants, name) for name in names}
+
+
+CRAFTER_RULES = copy.deepcopy(get_crafter_rules())  # as they are compiled into the engine, with any earlier edits
+ASSET_DIRECTORY = constants.root / "assets"
 ACTIONS: tuple[str, ...] = tuple(constants.actions)
 ACHIEVEMENTS: tuple[str, ...] = tuple(constants.achievements)
 ITEMS: tuple[str, ...] = tuple(constants.items)

@@ -9,10 +9,19 @@ from crafter.env import BaseClass, BoxSpace, DiscreteSpace
 from crafter_engine.batch import Batch
 from crafter_engine.data import ACTIONS, AREA
 from crafter_engine.layout import RESET_COMMAND, parse_action, unpack_report
-from crafter_engine.settings import MAX_IMAGE_SIZE, MIN_IMAGE_SIZE, Settings, check_integer, is_integer, require
+from crafter_engine.settings import (
+    MAX_IMAGE_SIZE,
+    MIN_IMAGE_SIZE,
+    Settings,
+    check_integer,
+    is_integer,
+    require,
+    require_unchanged_rules,
+)
 from crafter_engine.textures import COLUMNS
 
 Size = int | Sequence[int] | np.ndarray
+UNSUPPORTED_ATTRIBUTES = {"_area", "_view", "_size", "_reward", "_length", "_world", "_player", "_textures", "_step"}
 
 
 def parse_square(name: str, value: Size, minimum: int, maximum: int) -> int:
@@ -41,10 +50,9 @@ class Env(BaseClass):
         parse_square("area", area, AREA, AREA)
         parse_square("view", view, COLUMNS, COLUMNS)
         require("image_size" not in keywords, "Env takes size, not image_size")
-        require(seed is None or is_integer(seed), f"seed must be None or an integer, not {seed!r}")
         image_size = parse_square("size", size, MIN_IMAGE_SIZE, MAX_IMAGE_SIZE)
         self.batch = Batch(1, Settings(image_size=image_size, reward=reward, length=length or None, **keywords))
-        self.batch.set_seed(0, np.random.randint(0, 2**31 - 1) if seed is None else seed)
+        self._seed = seed
         self.has_reset = False
         self.observation_space = BoxSpace(0, 255, (image_size, image_size, 3), np.uint8)
         self.action_space = DiscreteSpace(len(ACTIONS))
@@ -52,7 +60,27 @@ class Env(BaseClass):
         self.reward_range = None
         self.metadata = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Other code reseeds crafter.Env by assigning `_seed`. An assignment that would have no effect is refused."""
+        require(name not in UNSUPPORTED_ATTRIBUTES, f"Env cannot change {name}: pass the value to its constructor")
+        if name == "_seed":
+            require(value is None or is_integer(value), f"seed must be None or an integer, not {value!r}")
+            value = np.random.randint(0, 2**31 - 1) if value is None else value
+            episode = self._episode
+            self.batch.set_seed(0, value)
+            self._episode = episode
+        super().__setattr__(name, value)
+
+    @property
+    def _episode(self) -> int:
+        return int(self.batch.worlds["episode"][0])
+
+    @_episode.setter
+    def _episode(self, episode: int) -> None:
+        self.batch.worlds["episode"][0] = episode
+
     def reset(self) -> np.ndarray:
+        require_unchanged_rules()
         self.has_reset = True
         return self.batch.run_commands(RESET_COMMAND).frames[0, 0]
 

@@ -62,17 +62,22 @@ class CompileListener(event.Listener):
         pass
 
 
+def read_sources(module_file: str) -> bytes:
+    """Return the text of a module's package. Call this on import: the files may change before they are compiled."""
+    return b"".join(path.read_bytes() for path in sorted(Path(module_file).parent.glob("*.py")))
+
+
 def compile_cached(
-    function: Callable[..., None], example_arguments: tuple, sources: list[Path], notice: str, parallel: bool = False
+    function: Callable[..., None], example_arguments: tuple, inputs: bytes, notice: str, parallel: bool = False
 ) -> Any:
     """Compile an entry point, or load it from numba's cache.
 
-    numba watches only the entry point's own file, so the cache's name gets a digest of the `sources` compiled into it.
+    numba watches only the entry point's own file, so the cache's name gets a digest of the `inputs` compiled into it.
     With the processor in the digest too, processes that share a cache file write the same thing to it, atomically.
     """
     host = llvmlite.binding.get_host_cpu_name(), llvmlite.binding.get_host_cpu_features().flatten()
     toolchain = repr((host, numba.__version__, version("opensimplex"))).encode()
-    digest = hashlib.sha256(toolchain + b"".join(path.read_bytes() for path in sources)).hexdigest()
+    digest = hashlib.sha256(toolchain + inputs).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:16]}"
     signature = tuple(numba.typeof(argument) for argument in example_arguments)
     try:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crafter_engine.data import VARIANT_COUNT
+from crafter_engine.data import CRAFTER_RULES, VARIANT_COUNT, get_crafter_rules
 from crafter_engine.state import SETTINGS
 
 ABUNDANCE = {  # a tree, coal, cow, zombie or skeleton appears where uniform() exceeds its threshold
@@ -29,6 +29,15 @@ class InputError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def require_unchanged_rules() -> None:
+    if (rules := get_crafter_rules()) != CRAFTER_RULES:
+        name = next(name for name in rules if rules[name] != CRAFTER_RULES[name])
+        raise InputError(
+            f"crafter.constants.{name} was edited after crafter_ood_env was imported, and the engine is compiled with "
+            "the earlier rules: make the edit before that import"
+        )
 
 
 def variant_shares(value: float | Sequence[float], name: str = "variant_probs") -> tuple[float, ...]:
@@ -78,6 +87,7 @@ class Settings:
     reward: bool = True
 
     def __post_init__(self) -> None:
+        require_unchanged_rules()
         variant_shares(self.variant_probs)
         check_integer("image_size", self.image_size, MIN_IMAGE_SIZE, MAX_IMAGE_SIZE)
         if self.length is not None:

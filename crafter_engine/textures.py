@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from crafter import constants
 from PIL import Image
 
-from crafter_engine.data import ITEM_MAX, ITEMS, MATERIALS, VARIANT_COUNT, make_constants
+from crafter_engine.data import ASSET_DIRECTORY, ITEM_MAX, ITEMS, MATERIALS, VARIANT_COUNT, make_constants
 from crafter_engine.settings import InputError, require
 
 COLUMNS = 9  # of the screen, in tiles
@@ -45,7 +44,7 @@ class Tiles(NamedTuple):
 
 @functools.cache
 def load_original(name: str) -> Image.Image:
-    with Image.open(constants.root / "assets" / f"{name}.png") as image:
+    with Image.open(ASSET_DIRECTORY / f"{name}.png") as image:
         return image.convert("RGBA")
 
 
@@ -147,7 +146,8 @@ def build_item_tiles(tile_size: int, visible: bool) -> np.ndarray:
     for item, name in enumerate(ITEMS if visible else ()):
         corner = np.array(divmod(item, COLUMNS)) * tile_size
         for amount in range(1, ITEM_MAX[item] + 1):
-            for image, margin, scale in (load_original(name), 0.1, 0.8), (load_original(str(amount)), 0.4, 0.6):
+            digit = load_original(str(amount) if amount <= 9 else "unknown")
+            for image, margin, scale in (load_original(name), 0.1, 0.8), (digit, 0.4, 0.6):
                 icon = resize_image(image, scale * tile_size)
                 top, left = (corner + margin * tile_size).astype(int) - corner  # rounded on the screen, not in the tile
                 area = tiles[item, amount, top : top + len(icon), left : left + len(icon)]

@@ -5,14 +5,13 @@ A block of strips is transformed vertically. Each of its 12 vertical frequencies
 transformed horizontally, multiplied by the kernels and transformed back.
 """
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
 
-from crafter_engine.jit import compile_cached, jit
+from crafter_engine.jit import compile_cached, jit, read_sources
 from crafter_kernels.matmul import add_transposed_product, store_product
 from crafter_kernels.vectors import (
     LANE_COUNT,
@@ -24,6 +23,7 @@ from crafter_kernels.vectors import (
     make_row_storer,
 )
 
+SOURCES = read_sources(__file__)
 KERNEL_SIZE = 5
 PADDING = 2
 TILE_SIZE = 8
@@ -263,9 +263,8 @@ def convolve(operands: Operands, sums_inputs: bool = False) -> Workspace:
     is_parallel = len(workspaces.input_strips) > 1  # a forked process can use one thread, but not OpenMP
     if is_parallel not in ENTRY_POINTS:
         function = convolve_in_parallel if is_parallel else convolve_serially
-        sources = sorted(Path(__file__).parent.glob("*.py"))
         notice = "Compiling the convolution: about 10 seconds"
-        ENTRY_POINTS[is_parallel] = compile_cached(function, (operands, workspaces), sources, notice, is_parallel)
+        ENTRY_POINTS[is_parallel] = compile_cached(function, (operands, workspaces), SOURCES, notice, is_parallel)
         torch.set_num_threads(thread_count)  # numba changes OpenMP's setting when it starts its threads
     if is_parallel:
         numba.set_num_threads(min(thread_count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]

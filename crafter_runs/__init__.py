@@ -1,22 +1,31 @@
 """Run directories. Scripts use this package as `crafter_ood_env.runs`. See docs/runs.md.
 
-files       atomic writes, JSON files and file locks
-flags       validation, comparison and serialization of a script's `Args`
-hashing     hashes of a script's code and of a texture directory
-releases    the hashes of the scripts that this project has released
-config      config.json, and the checks that a script and its flags match a run
-directory   creating, locking, resuming and extending a run directory
-episodes    the episode log, the score and the learning curve
-checkpoint  checkpoint.pt
-hardware    device selection, torch's settings and memory checks
-progress    the progress bar
-tracking    Weights & Biases
-run         `Run`, the logger and checkpoint writer of a training loop
-evaluation  `Evaluator`: scores and videos on held-out worlds
-cli         a script's command line, and --evaluate
-policy      loading a saved policy
-recorder    `RecordStats`, the episode log as a Gymnasium wrapper
-memory      the allocator setting for training
+files           atomic writes, JSON files and file locks
+flags           validation, comparison and serialization of a script's `Args`
+hashing         hashes of Python source
+executions      the user's files that this process has executed
+patches         changes that other code has made to an imported script
+identity        the code that identifies a run
+importing       importing a script with its own local modules
+textures        a run's copy of its textures
+releases        the hashes of the scripts that this project has released
+config          config.json, and the checks that a script and its flags match a run
+directory       creating, locking, resuming and extending a run directory
+episodes        the episode log, the score and the learning curve
+checkpoint      checkpoint.pt
+completeness    the checks that a checkpoint holds all that training changes
+wrappers        the state of Gymnasium wrappers
+initialization  --init-from
+limits          the memory and the cores of a container or a Slurm job
+hardware        device selection, torch's settings and memory checks
+progress        the progress bar
+tracking        Weights & Biases
+run             `Run`, the logger and checkpoint writer of a training loop
+evaluation      `Evaluator`: scores and videos on held-out worlds
+cli             a script's command line, and --evaluate
+policy          loading a saved policy
+recorder        `RecordStats`, the episode log as a Gymnasium wrapper
+memory          the allocator setting for training
 """
 
 import importlib

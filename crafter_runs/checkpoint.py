@@ -2,7 +2,6 @@
 
 import io
 import pickle
-from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,26 +39,6 @@ def load_state_dict(value: Any, state_dict: dict[str, Any]) -> None:
     for live_group, group in zip(live_groups, value.param_groups, strict=True):
         if isinstance(live_group.get("lr"), Tensor):
             group["lr"] = live_group["lr"].fill_(group["lr"])
-
-
-def require_complete(checkpoint_objects: Mapping[str, Any], stepped_optimizers: Collection[Optimizer]) -> None:
-    """Refuse an optimizer that has stepped, or a parameter that one trains, if a resume would reset it."""
-    values = list(checkpoint_objects.values())
-    saved_ids = {id(parameter) for value in values if isinstance(value, nn.Module) for parameter in value.parameters()}
-    for optimizer in stepped_optimizers:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        shapes = [tuple(parameter.shape) for parameter in parameters if id(parameter) not in saved_ids]
-        name = f"an optimizer ({type(optimizer).__name__})"
-        if not any(value is optimizer for value in values):
-            advice = "add it and the module that it trains" if shapes else "add it"
-            raise InputError(
-                f"{name} has stepped but is not in checkpoint_objects, so a resume would reset it: {advice}"
-            )
-        if shapes:
-            raise InputError(
-                f"{name} trains {len(shapes)} parameter(s) outside checkpoint_objects, the first with shape "
-                f"{shapes[0]}, so a resume would reset them: add the nn.Module that holds them"
-            )
 
 
 def serialize_value(value: Any) -> io.BytesIO:

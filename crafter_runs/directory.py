@@ -8,11 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from crafter_engine.settings import require
-from crafter_runs.config import FORMAT, decode_args, describe_origin, read_config, require_same, require_same_code
+from crafter_runs.config import (
+    FORMAT,
+    decode_args,
+    describe_origin,
+    read_config,
+    require_same,
+    require_same_code,
+    require_same_sources,
+)
 from crafter_runs.episodes import read_episodes
 from crafter_runs.files import hold_lock, list_archived_budgets, unique_name, whole_checkpoint, write_json, write_whole
 from crafter_runs.flags import encode_value, format_experiment
-from crafter_runs.hashing import find_local_imports, hash_code, hash_textures
+from crafter_runs.hashing import combine_hashes
+from crafter_runs.identity import hash_sources, identify_code
+from crafter_runs.textures import copy_textures, hash_textures, require_same_textures
 
 CHECKPOINT_MARKER = ".checkpointed"  # created after the first checkpoint, to detect that it has been deleted
 
@@ -37,24 +47,47 @@ def migrate_args(script: Path, args: Any) -> Any:
 
 
 def start_run(run_dir: Path, script: Path, args: Any, experiment: str) -> None:
-    """Write config.json, and copy the script and its local imports."""
+    """Write config.json, and copy the code and the textures."""
     if (run_dir / "config.json").exists():  # killed before its first checkpoint, so there is no result to protect
         saved_name = read_config(run_dir)["script"]
         require(saved_name == script.name, f"{run_dir} was made by {saved_name}, not {script.name}")
-        require_same(run_dir, decode_args(run_dir, type(args)), args, ignore={"total_timesteps"})
+        require_same(run_dir, decode_args(run_dir, type(args)), args, ignore={"total_timesteps", "texture_dir"})
+    code = identify_code(script, type(args))
     config = {
         "format": FORMAT,
         "script": script.name,
         "experiment": experiment,
         "flags": encode_value(args),
-        "code_hash": hash_code(script),
+        **code.to_config(),
         "texture_hash": hash_textures(args.texture_dir),
         **describe_origin(script, args),
     }
     write_json(run_dir / "config.json", config)
-    for path in [Path(script.name), *find_local_imports(script, script.parent)]:
-        (run_dir / path).parent.mkdir(parents=True, exist_ok=True)
-        write_whole(run_dir / path, (script.parent / path).read_bytes())
+    write_sources(run_dir, code.sources)
+    if args.texture_dir:
+        copy_textures(args.texture_dir, run_dir)
+
+
+def write_sources(run_dir: Path, sources: dict[str, bytes]) -> None:
+    for name, source in sources.items():
+        (run_dir / name).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(run_dir / name, source)
+
+
+def record_late_imports(run_dir: Path, script: Path) -> None:
+    """Add to the run the user's files that it has executed since it began. Refuse one that has been edited."""
+    config = read_config(run_dir)
+    if "sources" not in config:
+        return
+    sources = identify_code(script, only_executed=True).sources
+    advice = f"The last checkpoint is kept, and {run_dir / script.name} resumes it"
+    require_same_sources(run_dir, config, sources, advice)
+    if new_sources := {name: source for name, source in sources.items() if name not in config["sources"]}:
+        write_sources(run_dir, new_sources)
+        hashes = config["sources"] | hash_sources(new_sources)
+        write_json(
+            run_dir / "config.json", config | {"code_hash": combine_hashes(script.name, hashes), "sources": hashes}
+        )
 
 
 def archive_result(run_dir: Path, budget: int) -> None:
@@ -64,16 +97,15 @@ def archive_result(run_dir: Path, budget: int) -> None:
     print(f"The finished result stays in summary-{budget}.json and checkpoint-{budget}.pt", flush=True)
 
 
-def require_same_textures(run_dir: Path, texture_dir: str | None) -> None:
-    is_unchanged = read_config(run_dir).get("texture_hash") in (None, hash_textures(texture_dir))
-    require(is_unchanged, f"the files in --texture-dir {texture_dir} have changed since {run_dir} began")
-
-
 def require_same_experiment(run_dir: Path, script: Path, args: Any) -> None:
-    """Require the run's code, textures and flags. The budget may differ."""
-    require_same_code(run_dir, script)
-    require_same(run_dir, decode_args(run_dir, type(args)), args, ignore={"total_timesteps"})
-    require_same_textures(run_dir, args.texture_dir)
+    """Require the run's code, textures and flags. The budget and the textures' location may differ."""
+    require_same_code(run_dir, script, type(args))
+    config = read_config(run_dir)
+    ignore = (
+        {"total_timesteps", "texture_dir"} if config.get("texture_hash") and args.texture_dir else {"total_timesteps"}
+    )
+    require_same(run_dir, decode_args(run_dir, type(args)), args, ignore)
+    require_same_textures(run_dir, config, args.texture_dir)
 
 
 def resume_run(run_dir: Path, script: Path, args: Any) -> None:

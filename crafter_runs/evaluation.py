@@ -1,7 +1,7 @@
 """Scoring a policy on held-out worlds, and recording videos of it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,17 @@ MAX_EVAL_ENVS = 32
 Play = Callable[[Any, Any, int, torch.Tensor, str], Iterator[Any]]  # a script's `play`
 
 
+@contextmanager
+def use_evaluation_mode(agent: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in agent.modules()}
+    agent.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 def play_episodes(
     play: Play, agent: Any, envs: Any, seed: int, episode_count: int, device: str, video_writer: Any = None
 ) -> list[Episode]:
@@ -25,7 +36,7 @@ def play_episodes(
     active_mask = torch.ones(envs.num_envs, dtype=torch.bool)
     with tqdm(desc="evaluating", total=episode_count, unit="episode", leave=False, delay=3, disable=None) as bar:
         for _ in play(agent, envs, seed, active_mask, device):
-            for i, episode in envs.finished.items():
+            for i, episode in envs.unwrapped.finished.items():
                 if active_mask[i]:
                     episodes.append(episode)
                     active_mask[i] = len(episodes) + envs.num_envs <= episode_count
@@ -33,7 +44,7 @@ def play_episodes(
             if len(episodes) == episode_count:
                 break
             if video_writer is not None:
-                video_writer.append_data(envs.large_frame())
+                video_writer.append_data(envs.unwrapped.large_frame())
     return episodes
 
 
@@ -54,6 +65,7 @@ class Evaluator:
         seed = abs(hash((self.args.seed, step)))
         with (
             torch.random.fork_rng(devices=[]),
+            use_evaluation_mode(self.agent),
             imageio.get_writer(video_path, fps=8) if video_path else nullcontext() as video_writer,
         ):
             torch.default_generator.manual_seed(seed)

@@ -34,6 +34,15 @@ NEUTRAL_FLAGS = {  # the shipped flags that do not change the experiment, and so
     "wandb_project_name",
     "wandb_entity",
 }
+SETTING_FLAGS = {  # the environment settings, with their values in plain Crafter and in the default evaluation
+    "ood_train": [1.0],
+    "ood_eval": [0.0],
+    "abundance_train": "default",
+    "abundance_eval": "default",
+    "inventory": True,
+    "image_size": 64,
+    "texture_dir": None,
+}
 RANGES = {  # of the flags that all shipped scripts have; a script checks its other flags itself
     "seed": (0, 2**32),
     "total_timesteps": (1, 10**12),
@@ -132,6 +141,11 @@ def list_experiment_fields(args_type: Any) -> dict[str, Any]:
         for field in dataclasses.fields(args_type)
         if field.init and NEUTRAL_MARKER not in getattr(annotated_types[field.name], "__metadata__", ())
     }
+
+
+def list_neutral_flags(args_type: Any) -> set[str]:
+    names = {field.name for field in dataclasses.fields(args_type)}
+    return names - (list_experiment_fields(args_type).keys() - NEUTRAL_FLAGS)
 
 
 def decode_value(value: Any, annotation: Any) -> Any:

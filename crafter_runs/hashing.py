@@ -1,17 +1,14 @@
-"""Hashes of a script's code and of a texture directory, which identify an experiment together with its flags."""
+"""Hashes of Python source that ignore comments, docstrings and formatting."""
 
 import ast
 import functools
 import hashlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from crafter_engine.settings import InputError
-
-PROJECT_MODULES = {"crafter_ood_env", "crafter_engine", "crafter_kernels", "crafter_runs"}
-TEXTURE_NAME = re.compile(r"(tree|cow|zombie|stone|coal|skeleton)[123]\.png", re.IGNORECASE)
+from crafter_runs.executions import PROJECT_MODULES
 
 
 def hash_value(value: object) -> str:
@@ -50,9 +47,9 @@ def analyze_source(source: bytes) -> tuple[str, list[tuple[int, str]]]:
     return hash_value(serialize_node(tree)), imports
 
 
-def analyze_file(path: Path) -> tuple[str, list[tuple[int, str]]]:
+def analyze_file(path: Path, source: bytes | None = None) -> tuple[str, list[tuple[int, str]]]:
     try:
-        return analyze_source(path.read_bytes())
+        return analyze_source(path.read_bytes() if source is None else source)
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
 
@@ -78,15 +75,14 @@ def find_local_imports(script: Path, directory: Path) -> list[Path]:
     return sorted(path.relative_to(directory) for path in paths[1:])
 
 
+def combine_hashes(script_name: str, hashes: dict[str, str]) -> str:
+    """Return the code hash for the hashes of a script and its modules, by relative path."""
+    names = sorted(hashes.keys() - {script_name}, key=Path)
+    return hash_value([hashes[script_name], [(name, hashes[name]) for name in names]])
+
+
 def hash_code(script: Path, import_directory: Path | None = None) -> str:
-    """Hash `script` and its local imports, ignoring comments, docstrings and formatting."""
+    """Hash `script` and the modules beside it that it imports, ignoring comments, docstrings and formatting."""
     directory = import_directory or script.parent
-    imports = [(path.as_posix(), analyze_file(directory / path)[0]) for path in find_local_imports(script, directory)]
-    return hash_value([analyze_file(script)[0], imports])
-
-
-def hash_textures(texture_dir: str | None) -> str | None:
-    if texture_dir is None:
-        return None
-    paths = [path for path in Path(texture_dir).expanduser().glob("*") if TEXTURE_NAME.fullmatch(path.name)]
-    return hash_value(sorted((path.name.lower(), hashlib.sha256(path.read_bytes()).hexdigest()) for path in paths))
+    hashes = {path.as_posix(): analyze_file(directory / path)[0] for path in find_local_imports(script, directory)}
+    return combine_hashes(script.name, hashes | {script.name: analyze_file(script)[0]})

@@ -1,12 +1,10 @@
 """Loading a saved policy. This executes the run's script, as `import` would."""
 
 import collections
-import itertools
 import os
 import queue
 import sys
 import threading
-import types
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crafter_engine.settings import InputError, require
-from crafter_runs.config import decode_args, get_script_copy, read_config, require_same_code
-from crafter_runs.hashing import find_local_imports, hash_code
+from crafter_runs.config import decode_args, get_script_copy, read_config, require_same_code, require_same_sources
+from crafter_runs.executions import get_module_path
+from crafter_runs.hashing import analyze_source, hash_code
+from crafter_runs.identity import collect_sources
+from crafter_runs.importing import LocalImports, import_script
+from crafter_runs.patches import ARGS_KEY, find_patches
 from crafter_runs.releases import SCRIPT_HASHES
-
-MODULE_IDS = itertools.count()
+from crafter_runs.textures import get_texture_dir
 
 
 class SavedAgent(NamedTuple):
@@ -29,44 +30,49 @@ class SavedAgent(NamedTuple):
     step: int
 
 
-def import_script(path: Path) -> Any:
-    """Execute a script as a new module. It gets its own local imports, even if another script's have the same names."""
-    local_names = {module_path.parts[0].removesuffix(".py") for module_path in find_local_imports(path, path.parent)}
-
-    def pop_local_modules() -> dict[str, Any]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in local_names}
-
-    module = types.ModuleType(f"crafter_script_{next(MODULE_IDS)}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # dataclasses and tyro look the module up by name
-    shadowed_modules = pop_local_modules()
-    if local_names:  # a release has none, and must not import other files of its run directory
-        sys.path.insert(0, str(path.parent))
-    try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    finally:
-        if local_names:
-            sys.path.remove(str(path.parent))
-        pop_local_modules()
-        sys.modules.update(shadowed_modules)
-    return module
+def find_patched_script(run_dir: Path, config: dict[str, Any], script: Any) -> Any:
+    """Return `script`, or if the run's was patched, the imported module that has the same source and patches."""
+    patches = {name: value for name, value in config.get("patches", {}).items() if name != ARGS_KEY}
+    if not patches:
+        return script
+    for module in sys.modules.copy().values():
+        if (path := get_module_path(module)) and path.name == config["script"]:
+            source = collect_sources(path)[path.name]
+            is_same_source = analyze_source(source)[0] == config["sources"][path.name]
+            if is_same_source and find_patches(source, vars(module)) == patches:
+                return module
+    raise InputError(
+        f"{config['entry_point'] or 'other code'} changed {', '.join(patches)} of {config['script']} for {run_dir}: "
+        "import the script and make the same changes before loading the policy"
+    )
 
 
 def load_agent(
     run_dir: Path, script_path: Path, device: str = "auto", total_timesteps: int | None = None
-) -> SavedAgent:
-    """Build the run's agent with the script at `script_path`, in float32. torch's random state is preserved."""
+) -> tuple[SavedAgent, LocalImports]:
+    """Build the run's agent with the script at `script_path`, in float32 and in evaluation mode.
+
+    Enter the returned context to play, so that imports inside functions find the run's modules.
+    """
     import torch
 
     from crafter_runs.checkpoint import load_weights
 
-    require_same_code(run_dir, script_path, show_command=False)
-    script = import_script(script_path)
-    args = replace(decode_args(run_dir, script.Args), device=device, precision="float32", evaluate=str(run_dir))
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+    config = read_config(run_dir)
+    is_own_copy = script_path.resolve() == get_script_copy(run_dir, config).resolve()
+    imports = LocalImports(script_path, config.get("sources", []) if is_own_copy else [])
+    if not is_own_copy:
+        with imports:
+            require_same_code(run_dir, script_path)
+    script = find_patched_script(run_dir, config, import_script(script_path, imports))
+    flags = {"device": device, "precision": "float32", "evaluate": str(run_dir)}
+    args = replace(decode_args(run_dir, script.Args), texture_dir=get_texture_dir(run_dir, config), **flags)
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    with imports, torch.random.fork_rng(devices=range(gpu_count)):
         args = script.prepare(args)
-        agent = script.Agent(args).to(args.device)
-    return SavedAgent(script, args, agent, load_weights(run_dir, agent, total_timesteps))
+        agent = script.Agent(args).to(args.device).eval()
+        require_same_sources(run_dir, config, collect_sources(script_path, only_executed=True), "Restore it")
+    return SavedAgent(script, args, agent, load_weights(run_dir, agent, total_timesteps)), imports
 
 
 class EnvProxy:
@@ -77,6 +83,7 @@ class EnvProxy:
 
     def __init__(self, saved: SavedAgent, frames: np.ndarray) -> None:
         self.num_envs = len(frames)
+        self.unwrapped = self
         self.first_frames = frames
         self.finished: dict[int, dict] = {}
         self.transitions: queue.SimpleQueue = queue.SimpleQueue()
@@ -116,8 +123,9 @@ class EnvProxy:
 class Policy:
     """A trained agent that acts exactly as it does in its script's evaluation. It holds any recurrent state."""
 
-    def __init__(self, saved: SavedAgent) -> None:
+    def __init__(self, saved: SavedAgent, imports: LocalImports) -> None:
         self.saved = saved
+        self.imports = imports
         self.args = saved.args
         self.agent = saved.agent
         self.step = saved.step
@@ -154,6 +162,11 @@ class Policy:
             message = f"the batch size changed from {self.proxy.num_envs} to {len(frames)} during an episode"
             require(episode_starts.all(), f"{message}: set all episode_starts, or load a second policy")
             self.close()
+        with self.imports:
+            return self.exchange_step(frames, episode_starts, rewards)
+
+    def exchange_step(self, frames: np.ndarray, episode_starts: np.ndarray, rewards: np.ndarray | None) -> np.ndarray:
+        """Pass a step's results to the script's `play`, and return its next actions."""
         if self.proxy is None:
             self.proxy = EnvProxy(self.saved, frames)
             self.finalizer = weakref.finalize(self, self.proxy.close)
@@ -192,4 +205,4 @@ def load_policy(
         total_timesteps: for an extended run, the earlier budget whose policy to load
     """
     run_dir = Path(run_directory).expanduser().resolve()
-    return Policy(load_agent(run_dir, get_script_copy(run_dir, read_config(run_dir)), device, total_timesteps))
+    return Policy(*load_agent(run_dir, get_script_copy(run_dir, read_config(run_dir)), device, total_timesteps))

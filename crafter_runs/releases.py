@@ -42,14 +42,15 @@ SCRIPT_HASHES = {  # oldest release first; tests/test_release.py prints the entr
         "ppo_tile.py": "92614e7b5ae2",
     },
     "0.6.0": {
-        "ppo_ca.py": "4dead79c61b6",
-        "ppo_cnn.py": "2c3a26cc3044",
-        "ppo_lstm.py": "0d5ce148baf1",
-        "ppo_sa.py": "2dcbe2b91c3b",
-        "ppo_spcnn.py": "29ebdeae6f44",
-        "ppo_tile.py": "13941f759dd7",
+        "ppo_ca.py": "83b7383ec041",
+        "ppo_cnn.py": "28f131fca33d",
+        "ppo_lstm.py": "e00a0461c3da",
+        "ppo_sa.py": "8eb104f89f67",
+        "ppo_spcnn.py": "a3eb971bdc48",
+        "ppo_tile.py": "1f448557ba46",
     },
 }
+LIBRARY_HASH = "e929be47736f"  # of this commit; see identity.hash_library
 RESULT_CHANGES = {  # the releases that changed a script's algorithm, so that its earlier runs are another experiment
     "ppo_sa.py": ["0.2.0"],
     "ppo_tile.py": ["0.2.0", "0.3.0", "0.4.0"],

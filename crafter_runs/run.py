@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -16,29 +17,45 @@ from torch.utils.tensorboard import SummaryWriter
 from crafter_engine.data import Episode
 from crafter_engine.settings import require
 from crafter_runs import checkpoint, tracking
-from crafter_runs.config import get_code_label, read_config
-from crafter_runs.directory import CHECKPOINT_MARKER, claim, has_saved_progress, require_same_experiment
+from crafter_runs.completeness import ModuleWatcher, require_complete
+from crafter_runs.config import read_config
+from crafter_runs.directory import (
+    CHECKPOINT_MARKER,
+    claim,
+    has_saved_progress,
+    record_late_imports,
+    require_same_experiment,
+)
 from crafter_runs.episodes import EpisodeLog, Tally, compute_curve, read_episodes, read_summary, scalars, summarize
+from crafter_runs.executions import list_frames
 from crafter_runs.files import write_json
 from crafter_runs.flags import format_experiment
+from crafter_runs.identity import find_script_globals
+from crafter_runs.initialization import initialize_from_run
 from crafter_runs.memory import reuse_freed_memory
 from crafter_runs.progress import Progress
-from crafter_runs.releases import describe_code
+from crafter_runs.textures import get_texture_dir
+from crafter_runs.wrappers import decode_state, encode_state, list_wrappers
 
 T = TypeVar("T")
-RESERVED_KEYS = {"rng", "cuda_rng", "envs", "state", "eval_curve"}
+RESERVED_KEYS = {"rng", "cuda_rng", "envs", "env_wrappers", "state", "eval_curve"}
 RESERVED_FIELDS = {"seconds", "log_size", "evaluations"}  # stored with the fields of `State`
 
 
 class Run:
     """Reads `state.step` and `args`, and writes the run directory. It never calls into the script."""
 
-    def __init__(self, summary_path: Path, args: Any, envs: Any, state: Any, objects: Mapping[str, Any]) -> None:
+    def __init__(
+        self, summary_path: Path, script: Path, args: Any, envs: Any, state: Any, objects: Mapping[str, Any]
+    ) -> None:
         self.directory = summary_path.parent
         self.summary_path = summary_path
         self.is_finished = summary_path.exists()
+        self.script = script
         self.args = args
-        self.envs = envs
+        self.envs = getattr(envs, "unwrapped", envs)
+        self.wrappers = list(list_wrappers(envs))
+        self.watcher = ModuleWatcher()
         self.state = state
         self.checkpoint_objects = objects
         self.final_step = args.total_timesteps // args.batch_size * args.batch_size
@@ -49,9 +66,7 @@ class Run:
 
     def start_logging(self, stack: ExitStack) -> None:
         """Restore the last checkpoint, if there is one, and open the logs. `stack` closes them."""
-        self.tracker = (
-            stack.enter_context(tracking.start_tracking(self.directory, self.args)) if self.args.track else None
-        )
+        self.tracker = stack.enter_context(tracking.track_run(self.directory, self.args)) if self.args.track else None
         saved_fields = self.restore_checkpoint() if (self.directory / "checkpoint.pt").exists() else {}
         self.start_time = time.monotonic() - saved_fields.get("seconds", 0.0)
         self.evaluations = Tally(**saved_fields.get("evaluations", {}))
@@ -64,9 +79,26 @@ class Run:
             print("Compiling with torch.compile: the first iteration takes about half a minute.", file=sys.stderr)
         self.progress = Progress(self.state.step, self.final_step)
         stack.callback(self.progress.close)
+        self.require_saved_modules()
+
+    def require_saved_modules(self) -> None:
+        """Refuse a module of the script that has changed since it was first seen here, if a resume would reset it."""
+        script_globals = find_script_globals(self.script) or {}
+        variables = dict(script_globals)
+        for frame in reversed(list_frames(sys._getframe())):
+            variables |= frame.f_locals if frame.f_globals is script_globals else {}
+        variables = {name: value for name, value in variables.items() if value is not self}
+        saved_values = [vars(self.state), *(value.state_dict() for value in self.checkpoint_objects.values())]
+        if name := self.watcher.find_changed_tensor(variables, saved_values):
+            message = f"{name} changes in training but is not in checkpoint_objects, so a resume would reset it"
+            # A run that began without this check cannot change its code, and must still be able to finish.
+            require("sources" not in read_config(self.directory), f"{message}: add the nn.Module that holds it")
+            warnings.warn(message, stacklevel=1)
 
     def track_progress(self, minibatches: Iterable[T]) -> Iterator[T]:
         """Yield `minibatches`, and advance the progress bar after each one."""
+        if not self.progress.rate:  # in the first iteration, see the modules that the script built after `open_run`
+            self.require_saved_modules()
         count = self.args.update_epochs * self.args.batch_size // self.args.minibatch_size
         return self.progress.track_update(minibatches, self.state.step, self.args.batch_size, count)
 
@@ -113,13 +145,17 @@ class Run:
         return is_due
 
     def save_checkpoint(self) -> None:
-        checkpoint.require_complete(self.checkpoint_objects, self.stepped_optimizers)
+        require_complete(self.checkpoint_objects, self.stepped_optimizers)
+        self.require_saved_modules()
+        record_late_imports(self.directory, self.script)
         self.writer.flush()
         data: dict[str, Any] = {key: checkpoint.get_state_dict(value) for key, value in self.checkpoint_objects.items()}
         data["rng"] = torch.get_rng_state()
         if self.args.device != "cpu":
             data["cuda_rng"] = torch.cuda.get_rng_state(self.args.device)
         data["envs"] = torch.from_numpy(self.envs.get_state())
+        if self.wrappers:
+            data["env_wrappers"] = [encode_state(wrapper) for wrapper in self.wrappers]
         data["eval_curve"] = self.eval_curve
         data["state"] = vars(self.state) | {
             "seconds": self.get_elapsed_seconds(),
@@ -136,6 +172,8 @@ class Run:
             require(key in data, f"{self.directory / 'checkpoint.pt'} has no entry for checkpoint_objects[{key!r}]")
             checkpoint.load_state_dict(value, data[key])
         self.envs.set_state(data["envs"].numpy())
+        for wrapper, wrapper_state in zip(self.wrappers, data.get("env_wrappers", []), strict=False):
+            decode_state(wrapper_state, wrapper)
         self.eval_curve = data.get("eval_curve", [])
         for key, value in data["state"].items():
             live_value = getattr(self.state, key, None)
@@ -157,6 +195,7 @@ class Run:
             "curve": compute_curve(read_episodes(self.episode_log.path), self.args.total_timesteps),
             "eval_curve": self.eval_curve,
         }
+        record_late_imports(self.directory, self.script)
         write_json(self.summary_path, summary)
         if self.tracker is not None:
             self.tracker.summary.update({key: value for key, value in summary.items() if key.endswith("score")})
@@ -164,21 +203,6 @@ class Run:
 
     def read_summary(self) -> dict[str, Any]:
         return read_summary(self.summary_path)
-
-
-def initialize_from_run(source_dir: Path, checkpoint_objects: Mapping[str, Any]) -> str:
-    """Load the modules that the source run saved, and return a description of it that omits its seed."""
-    config = read_config(source_dir)
-    data = checkpoint.read_policy_checkpoint(source_dir)
-    for key, value in checkpoint_objects.items():
-        if isinstance(value, torch.nn.Module) and key in data:
-            checkpoint.load_module(value, data[key], source_dir)
-    details = [
-        f"{data['state']['step']:,} steps",
-        describe_code(config["script"], get_code_label(source_dir, config)),
-        config.get("texture_hash") and f"textures {config['texture_hash']}",
-    ]
-    return f"{config['script']} {config['experiment']}".strip() + f" ({', '.join(filter(None, details))})"
 
 
 @contextmanager
@@ -191,15 +215,17 @@ def open_run(script: Path, args: Any, envs: Any, state: Any, checkpoint_objects:
     run_dir = Path(args.run_dir).expanduser() if args.run_dir else None
     if run_dir and (archived_summary := run_dir / f"summary-{args.total_timesteps}.json").exists():
         require_same_experiment(run_dir, script, args)
-        yield Run(archived_summary, args, envs, state, checkpoint_objects)
+        yield Run(archived_summary, script, args, envs, state, checkpoint_objects)
         return
     experiment = format_experiment(args)
     if args.init_from and not (run_dir and has_saved_progress(run_dir)):
-        source = initialize_from_run(Path(args.init_from), checkpoint_objects)
+        source = initialize_from_run(Path(args.init_from), script, args, checkpoint_objects)
         experiment = format_experiment(replace(args, init_from=source))
     reuse_freed_memory()
     with claim(script, args, experiment) as directory, ExitStack() as stack:
-        run = Run(directory / "summary.json", args, envs, state, checkpoint_objects)
+        run = Run(directory / "summary.json", script, args, envs, state, checkpoint_objects)
+        if args.texture_dir:  # evaluations load the textures again, and the user's files may have changed by then
+            vars(args)["texture_dir"] = get_texture_dir(directory, read_config(directory))
         if not run.is_finished:
             run.start_logging(stack)
         yield run

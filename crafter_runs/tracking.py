@@ -2,6 +2,8 @@
 
 import importlib.util
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,8 @@ def require_wandb() -> None:
     require(is_installed, '--track needs the wandb package: pip install -e ".[track]"')
 
 
-def start_tracking(run_dir: Path, args: Any) -> Any:
+@contextmanager
+def track_run(run_dir: Path, args: Any) -> Iterator[Any]:
     """Start or resume the W&B run that belongs to `run_dir`."""
     import wandb
 
@@ -38,4 +41,9 @@ def start_tracking(run_dir: Path, args: Any) -> Any:
     except wandb.Error as error:
         raise InputError(f"--track could not start a W&B run: {error}") from None
     tracker.define_metric("*", step_metric="global_step")
-    return tracker
+    exit_code = 1
+    try:  # the run's own context manager would print a traceback for Ctrl-C and for bad input
+        yield tracker
+        exit_code = 0
+    finally:
+        tracker.finish(exit_code)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from crafter_ood_env import ACHIEVEMENTS, CrafterEnv
+from crafter_ood_env import ACHIEVEMENTS, CrafterEnv, CrafterVectorEnv
 from crafter_runs.flags import format_flag
 
 ROOT = Path(__file__).parent.parent
@@ -114,3 +114,13 @@ def use_temporary_directory(tmp_path, monkeypatch):
 def compile_engine():
     torch.set_num_threads(1)
     CrafterEnv().reset()
+
+
+@pytest.fixture
+def shorten_evaluations(monkeypatch):
+    """End evaluation episodes after 25 steps."""
+
+    def make_envs(**keywords):
+        return CrafterVectorEnv(**keywords, **{"length": 25} if keywords["held_out"] else {})
+
+    monkeypatch.setattr("crafter_ood_env.CrafterVectorEnv", make_envs)

@@ -47,7 +47,8 @@ def old_run():
 
 
 @pytest.mark.parametrize("version", ARCHIVED_RUNS)
-def test_archived_run_is_reported_evaluated_loaded_and_extended(version, run_main, capsys):
+def test_archived_run_is_reported_evaluated_loaded_and_extended(version, run_main, capsys, monkeypatch):
+    monkeypatch.setattr(report.Figure, "savefig", lambda _, path: path.touch())  # test_report.py renders them
     script, flags = ARCHIVED_RUNS[version]
     run_dir = extract_run(version)
     summary = runs.read_json(run_dir / "summary.json")
@@ -69,13 +70,14 @@ def test_archived_run_is_reported_evaluated_loaded_and_extended(version, run_mai
     assert runs.read_config(run_dir)["resumed_with"][0]["versions"]["crafter-baselines"] != version
 
 
-def test_unfinished_archived_run_resumes_and_works_with_the_tools(run_main):
+def test_unfinished_archived_run_resumes_and_works_with_the_tools(run_main, request):
     script, flags = ARCHIVED_RUNS["0.4.0"]
     run_dir = extract_run("0.4.0")
     expected = runs.read_json(run_dir / "summary.json")
     (run_dir / "summary.json").unlink()
     run_main(script, *build_argv(**flags, run_dir=str(run_dir)))
     assert runs.read_json(run_dir / "summary.json") | {"seconds": 0} == expected | {"seconds": 0}
+    request.getfixturevalue("shorten_evaluations")
     assert (attention.draw_attention(attention.Options(run_dir, columns=1)) / "episode.png").exists()
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from conftest import assert_same_training, read_checkpoint, train_briefly, use_gpu_trunk
 from fake_cuda_graph import FakeGraph, patch_cuda_graphs
+from test_runs import interrupt_at
 
 import ppo_cnn
 from crafter_ood_env import CrafterVectorEnv, InputError
@@ -37,11 +38,7 @@ def test_graphs_match_eager_execution_across_a_resume(script, enable_graphs, mon
     lengths = [episode["length"] for episode in script.ood.read_episodes(tmp_path / "eager/stats.jsonl")]
     assert min(lengths) < 100 == max(lengths)  # deaths and time limits
     replay_count = FakeGraph.replay_count
-    collect_rollout = script.collect_rollout
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(
-            script, "collect_rollout", lambda *inputs: collect_rollout(*inputs) if inputs[3].step < 512 else 1 / 0
-        )
+    with interrupt_at(512, monkeypatch):
         train_briefly(script, "graphs", **flags)
     train_briefly(script, "graphs", **flags)
     assert FakeGraph.replay_count - replay_count > 3 * 64

@@ -329,11 +329,11 @@ def test_cache_errors_name_the_environment_variable(tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     exec(compile(source, tmp_path / "module.py", "exec"), namespace)
     monkeypatch.setattr(jit.numba.config, "CACHE_DIR", "")
-    jit.compile_cached(namespace["do_nothing"], (1,), [], "Compiling")
+    jit.compile_cached(namespace["do_nothing"], (1,), b"", "Compiling")
     (data_path,) = tmp_path.rglob("*.nbc")
     data_path.write_bytes(data_path.read_bytes()[:100])
     with pytest.raises(OSError, match=f"{data_path.parent} is damaged.*NUMBA_CACHE_DIR"):
-        jit.compile_cached(namespace["do_nothing"], (1,), [], "Compiling")
+        jit.compile_cached(namespace["do_nothing"], (1,), b"", "Compiling")
     exec(compile(source, "file with no cache directory", "exec"), namespace)
     with pytest.raises(OSError, match="no writable cache directory: set NUMBA_CACHE_DIR"):
-        jit.compile_cached(namespace["do_nothing"], (1,), [], "Compiling")
+        jit.compile_cached(namespace["do_nothing"], (1,), b"", "Compiling")

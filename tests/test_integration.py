@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import crafter
@@ -112,3 +115,47 @@ def test_keyboard_play_executes_key_presses_shorter_than_a_step(monkeypatch):
     monkeypatch.setattr(CrafterEnv, "step", record_step)
     keyboard.play_game(keyboard.Options(variant_probs=(0,), fps=1000))
     assert [action for action in actions if action] == [1, 5, 16]
+
+
+def test_assigning_the_seed_acts_as_in_crafter():
+    maps = []
+    for env in crafter.Env(seed=5), Env(seed=5):
+        env.reset()
+        env._seed = 6
+        env.reset()
+        maps.append(env.step(0)[3]["semantic"])
+    assert np.array_equal(*maps)
+    assert (env._seed, env._episode) == (6, 2)
+    with pytest.raises(ValueError, match="cannot change _length"):
+        env._length = 5
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"), [({}, 10_000), ({"length": 20_000}, 20_000), ({"max_episode_steps": 7}, 7)]
+)
+def test_gymnasium_wrappers_find_the_time_limit(keywords, expected):
+    assert gym.wrappers.TimeAwareObservation(gym.make("CrafterOOD-v0", **keywords)).max_timesteps == expected
+    assert gym.make_vec("CrafterOOD-v0", 2, **keywords).spec.max_episode_steps == expected
+
+
+def test_edit_to_crafters_rules_after_the_import_is_refused(monkeypatch):
+    envs = Env(), gym.make("CrafterOOD-v0"), gym.make_vec("CrafterOOD-v0", 2)
+    monkeypatch.setitem(crafter.constants.items["health"], "max", 5)
+    for function in Env, *(env.reset for env in envs):
+        with pytest.raises(ValueError, match="crafter.constants.items was edited after"):
+            function()
+
+
+@pytest.mark.slow
+def test_edit_to_crafters_rules_before_the_import_takes_effect_in_that_process_only():
+    edit = "import crafter; crafter.constants.items['health'].update(max=12, initial=12)"
+    source = """
+import crafter, crafter_ood_env
+steps = [(env.reset(), env.step(0))[1] for env in (crafter.Env(seed=0), crafter_ood_env.Env(seed=0))]
+print(steps[1][3]["inventory"]["health"], (steps[0][0] == steps[1][0]).all())
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": "cache"}
+    outputs = [
+        subprocess.check_output([sys.executable, "-c", code], env=environment) for code in (edit + source, source)
+    ]
+    assert outputs == [b"12 True\n", b"9 True\n"]

@@ -70,6 +70,12 @@ def test_entries_carry_flags_and_edited_scripts_get_their_own_directories():
         plan_jobs("compare", agents=("my ideas/my.py", "wide/my.py"))
 
 
+def test_entries_that_differ_only_in_a_neutral_flag_are_refused():
+    with pytest.raises(InputError, match="differ only in --precision"):
+        plan_jobs("compare", agents=("cnn", "cnn --precision bfloat16"))
+    assert len(plan_jobs("compare", agents=("cnn", "cnn --precision float32 --ood-train 1 0 0 0"))) == 1
+
+
 def test_only_unedited_scripts_get_cuda_graphs():
     agents = "cnn", "cnn --gamma 0.5 --device cpu", str(copy_script("wide/ppo_cnn.py", WIDER))
     assert ["--cuda-graphs" in job.argv for job in plan_jobs("compare", agents=agents, slurm=True)] == [
@@ -127,6 +133,9 @@ def test_slurm_task_runs_its_own_line(variable):
         ("--time=60 --mem-bind=local --constraint=a", ["--cpus-per-task=2", "--mem=8G"]),
         ("--mem-per-cpu=4G", ["--cpus-per-task=2"]),
         ("--mem 16G -c4", []),
+        ("--tres-per-task=cpu=4", ["--mem=8G"]),
+        ("--tres-per-task gres/gpu:1,cpu:4", ["--mem=8G"]),
+        ("--tres-per-task=gres/gpu=1", ["--cpus-per-task=2", "--mem=8G"]),
         ("--gpus=1 --mem-per-gpu=16G --cpus-per-gpu=4", []),
     ],
 )

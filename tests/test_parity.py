@@ -186,7 +186,8 @@ def test_random_play_in_crowded_scenes(seed):
                 envs.step(int(rng.choice([*range(len(ACTIONS)), 1, 2, 3, 4, 5, 5, 5])))
 
 
-def test_an_episode_of_10_000_steps():
+@pytest.mark.parametrize("step_count", [1200, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_long_episode(step_count):
     """Only the inventory is refilled, so the rest of the state is never copied from the oracle."""
     envs = LockstepEnvs(seed=7)
     rng = np.random.default_rng(7)
@@ -194,7 +195,7 @@ def test_an_episode_of_10_000_steps():
     envs.set_scene()
     actual = envs.env.batch.worlds["player"]
     steps = 0
-    while not envs.done:
+    while not envs.done and steps < step_count:
         if steps % 50 == 0:
             envs.player.inventory.update(FULL_INVENTORY, food=9, drink=9, iron_sword=1)
         envs.player.inventory["energy"] = 9  # awake, no step can take all nine health
@@ -202,4 +203,4 @@ def test_an_episode_of_10_000_steps():
         actual["inventory"] = list(envs.player.inventory.values())
         envs.step(int(rng.choice([*range(len(ACTIONS)), *[1, 2, 3, 4, 5] * 6])))
         steps += 1
-    assert steps == 10_000
+    assert (steps, envs.done) == (step_count, step_count == 10_000)

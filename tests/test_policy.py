@@ -10,7 +10,7 @@ from conftest import copy_script, train_briefly
 
 import ppo_cnn
 from crafter_ood_env import CrafterVectorEnv, InputError, load_policy
-from crafter_runs.policy import import_script
+from crafter_runs.importing import import_script
 
 
 def test_select_actions_gives_the_actions_that_evaluation_executes(script):

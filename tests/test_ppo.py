@@ -141,6 +141,7 @@ class CueEnv:
     def __init__(self, count, size, delay):
         self.shape = (count, size, size, 3)
         self.delay = delay
+        self.unwrapped = self
         self.finished = {}
         self.rng = np.random.default_rng(0)
 

@@ -14,7 +14,8 @@ from crafter_engine import __version__
 from crafter_engine.snapshot import CHECKSUM
 from crafter_engine.state import WORLD
 from crafter_runs.hashing import hash_code
-from crafter_runs.releases import SCRIPT_HASHES, VERSIONS
+from crafter_runs.identity import hash_library
+from crafter_runs.releases import LIBRARY_HASH, SCRIPT_HASHES, VERSIONS
 
 WORLD_LAYOUT_OF_FORMAT_1 = "066af96284b8"
 TOOL_NAMES = "|".join(path.stem for path in ROOT.glob("benchmark/*.py"))
@@ -33,6 +34,10 @@ def test_scripts_have_the_hashes_of_this_release():
     hashes = {path.name: hash_code(path) for path in sorted(ROOT.glob("ppo_*.py"))}
     assert hashes == SCRIPT_HASHES[__version__], f"a new version needs this entry: {hashes}"
     assert VERSIONS[-1] == __version__
+
+
+def test_library_has_the_hash_of_this_commit():
+    assert hash_library() == LIBRARY_HASH, f"set LIBRARY_HASH to {hash_library()}, or every run counts as edited"
 
 
 def list_fields(dtype, offset=0):

@@ -18,7 +18,7 @@ from internal.results_file import COLUMNS, read_results_file
 from scipy import stats
 
 import ppo_cnn
-from crafter_ood_env import InputError, runs
+from crafter_ood_env import CrafterEnv, InputError, RecordStats, runs
 
 HEADER = ",".join(COLUMNS)
 
@@ -242,3 +242,81 @@ def test_labels_baseline_and_colours():
 def test_results_page_is_current():
     page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
     assert report.TABLES_SECTION.search(page)[0] == tables.format_document(build_tables(report.PROJECT_RESULTS))
+
+
+def compare_rows(rows, score="score", baseline="cnn", labels=()):
+    groups = group_by_experiment(load_results([write_rows(*rows)]))
+    selected = [experiment for experiment in groups if experiment.script != "ppo_cnn.py"]
+    methods = comparison.build_methods(groups, selected, baseline, labels, score)
+    return [[row[0], *row[3:]] for row in comparison.build_comparison(methods, score)[0][1:]]
+
+
+@pytest.mark.parametrize("baseline", ["cnn", None, "cnn --ood-train 0.88"])
+def test_method_is_compared_with_the_baseline_of_its_setting(baseline):
+    rows = [
+        "ppo_cnn.py,,1,999424,10,6,,,1,cpu,code=0.4.0",
+        "ppo_cnn.py,--ood-train 0.88,1,999424,11,9,,,1,cpu,code=0.4.0",
+        "my.py,--ood-train 0.88,1,999424,11,9,,,1,cpu,code=aaa",
+        "my.py,--no-inventory,1,999424,7,5,,,1,cpu,code=aaa",
+        "my.py,--ood-train 1,1,999424,12,7,,,1,cpu,code=aaa",
+        "short.py,,1,5000,2,2,,,1,cpu,",
+    ]
+    assert compare_rows(rows, "eval_score", baseline, ["my.py --no-inventory=Mine"]) == [
+        ["PPO-CNN", "baseline", "", ""],
+        ["PPO-CNN --ood-train 0.88", "baseline", "", "--ood-train 0.88"],
+        ["Mine (--no-inventory)", "", comparison.NO_BASELINE, "--no-inventory"],
+        ["my.py --ood-train 0.88", "+0.0", "", "--ood-train 0.88"],
+        ["my.py --ood-train 1", "+1.0", "", ""],
+        ["short.py (5,000 steps)", "", comparison.NO_BASELINE, "5,000 steps"],
+    ]
+
+
+@pytest.mark.parametrize(("score", "expected"), [("score", "+2.0"), ("eval_score", "")])
+def test_evaluation_setting_matters_only_for_evaluation_scores(score, expected):
+    rows = ["ppo_cnn.py,,1,999424,10,6,,,1,cpu,code=0.4.0", "my.py,--ood-eval 1,1,999424,12,9,,,1,cpu,code=aaa"]
+    assert compare_rows(rows, score)[1][1] == expected
+
+
+def test_setting_that_is_a_copys_default_is_reported(make_full_run):
+    run_dir = make_full_run("run", code_hash="aaa")
+    config = runs.read_config(run_dir)
+    runs.write_json(run_dir / "config.json", config | {"flags": config["flags"] | {"ood_train": [0.5]}})
+    assert load_results([run_dir])[0].flags == "--ood-train 0.5 --image-size 36"
+
+
+def test_outside_logs_are_counted_once_named_apart_and_cut_aloud(capsys):
+    episodes = [make_episode(wake_up=1) | {"length": 10**5}] * 10 + [make_episode() | {"length": 10**5}] * 90
+    write_log("logs/ood/ppo/0/stats.jsonl", episodes)
+    write_log("logs/plain/ppo/1/stats.jsonl", episodes)
+    Path("logs/ood/ppo/7").mkdir()
+    Path("logs/ood/ppo/7/stats.jsonl").symlink_to("../0/stats.jsonl")
+    Path("logs/ood/loop").symlink_to("..")
+    paths = [Path("logs"), Path("logs/ood/ppo/0/stats.jsonl").resolve()]
+    for budget, rate, notes in (10**6, 100, ()), (10**7, 10, ("10,000,000 steps",)):
+        results = load_results(paths, budget)
+        assert [(item.script, item.seed, item.experiment.notes) for item in results] == [
+            ("ood/ppo", "0", notes),
+            ("plain/ppo", "1", notes),
+        ]
+        assert results[0].success_rates["wake_up"] == rate
+        assert capsys.readouterr().err.count("Cut at 1,000,000 steps, which --budget sets") == 2 * (not notes)
+
+
+def test_record_stats_refuses_other_settings_and_the_report_shows_its_own():
+    env = RecordStats(CrafterEnv(variant_probs=0.88, length=1), "logs/mine/0")
+    RecordStats(CrafterEnv(variant_probs=(0.88, 0.04, 0.04, 0.04), length=np.int64(1)), "logs/mine/0")
+    with pytest.raises(InputError, match="inventory=True, not False"):
+        RecordStats(CrafterEnv(variant_probs=0.88, length=1, inventory=False), "logs/mine/0")
+    env.reset()
+    env.step(0)
+    assert load_results([Path("logs")])[0].experiment == ("mine", "--ood-train 0.88", ("length 1", "1 steps"))
+
+
+def test_paper_scores_read_the_same_with_spaces_after_commas():
+    path = ROOT / "benchmark/paper.csv"
+    Path("spaced.csv").write_text(
+        "\ufeff" + path.read_text(encoding="utf-8").replace(",", ", ") + "\n", encoding="utf-8"
+    )
+    scores = tables.read_paper_scores(Path("spaced.csv"))
+    assert scores == tables.read_paper_scores(path)
+    assert scores["1", "cnn", "", "score"] == (10.3, 0.6)

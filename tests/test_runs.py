@@ -92,6 +92,7 @@ def run_dir(finished_run_dir, tmp_path):
     return shutil.copytree(finished_run_dir, tmp_path / "mon essai é")
 
 
+@pytest.mark.usefixtures("shorten_evaluations")
 def test_resumed_run_equals_an_uninterrupted_one(script, monkeypatch):
     flags = {"total_timesteps": 1280, "checkpoint_every": 512}
     with interrupt_at(1280, monkeypatch):
@@ -174,6 +175,7 @@ def test_deleted_checkpoint_is_refused_and_a_run_with_no_save_restarts(finished_
     assert_same_training("unsaved", finished_run_dir)
 
 
+@pytest.mark.usefixtures("shorten_evaluations")
 def test_evaluation_and_video_do_not_affect_training(finished_run_dir):
     summary = train_cnn("no evaluation", eval_every=0, final_episodes=0)
     assert [summary[name] is None for name in SCORES] == [False, True, True, True]
@@ -282,21 +284,24 @@ def test_full_disk_keeps_the_last_checkpoint(run_dir):
 
 def test_non_finite_loss_keeps_the_last_checkpoint(run_dir, monkeypatch):
     checkpoint = (run_dir / "checkpoint.pt").read_bytes()
-    monkeypatch.setattr(ppo_cnn, "compute_gae", lambda rewards, *_: rewards * torch.nan)
+    monkeypatch.setattr(torch.nn.functional, "mse_loss", lambda values, _: values.mean() * torch.nan)
     with pytest.raises(InputError, match="not finite at step 2,304"):
         train_cnn(run_dir, total_timesteps=8192, checkpoint_every=1)
     assert (run_dir / "checkpoint.pt").read_bytes() == checkpoint
 
 
-def test_evaluate_needs_no_network_flags_and_only_adds_files(run_dir, run_main, capsys):
+def test_evaluate_needs_no_network_flags_and_only_adds_files(run_dir, run_main, capsys, request):
     files = read_files(run_dir)
     summary = runs.read_json(run_dir / "summary.json")
-    run_main(ppo_cnn, "--evaluate", run_dir, "--capture-video", "--device", "cpu")
+    run_main(ppo_cnn, "--evaluate", run_dir, "--device", "cpu")
     assert re.search(rf"final_eval_score +{summary['final_eval_score']:.2f}", capsys.readouterr().out)
     (path,) = run_dir.glob("evaluations/*.json")
     assert runs.read_json(path)["final_eval_score"] == summary["final_eval_score"]
-    assert len(list(run_dir.glob(f"videos/{path.stem}/*.mp4"))) == 2
-    run_main(ppo_cnn, "--evaluate", run_dir, "--abundance-eval", "easy4", "--ood-eval", 0.5, "--final-episodes", 3)
+    request.getfixturevalue("shorten_evaluations")
+    setting = "--abundance-eval", "easy4", "--ood-eval", 0.5
+    run_main(ppo_cnn, "--evaluate", run_dir, *setting, "--final-episodes", 3, "--capture-video")
+    (video_path,) = set(run_dir.glob("evaluations/*.json")) - {path}
+    assert len(list(run_dir.glob(f"videos/{video_path.stem}/*.mp4"))) == 2
     assert "(3 episodes)" in capsys.readouterr().out
     assert read_files(run_dir) == files | read_files(run_dir / "videos") | read_files(run_dir / "evaluations")
     with pytest.raises(SystemExit, match="--image-size 36, not --image-size 64"):
@@ -320,13 +325,14 @@ def test_init_from_loads_the_weights_and_groups_seeds_by_source(tmp_path):
     assert train_briefly(ppo_cnn, "tuned/2", init_from="source/2", **flags | {"total_timesteps": 512})["steps"] == 512
 
 
-def test_track_is_neutral_and_resumes_the_same_wandb_run(finished_run_dir, monkeypatch, tmp_path):
+def test_track_is_neutral_and_resumes_the_same_wandb_run(finished_run_dir, monkeypatch, tmp_path, capsys):
     for name in "CACHE", "CONFIG", "DATA":
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     with interrupt_at(1024, monkeypatch):
         train_cnn("run", track=True)
+    assert "Traceback" not in capsys.readouterr().err
     train_cnn("run", track=True)
     assert_same_training("run", finished_run_dir)
     assert runs.read_config(Path("run"))["experiment"] == runs.read_config(finished_run_dir)["experiment"]

@@ -158,6 +158,7 @@ class RestrictedEnv:
 
     def __init__(self, envs):
         self.num_envs = envs.num_envs
+        self.unwrapped = self
         self.finished = {}
         self.reset = lambda seed: (envs.reset(seed=seed)[0], {})
         self.step = lambda actions: self.remove_info(*envs.step(actions))

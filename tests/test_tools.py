@@ -23,6 +23,7 @@ def test_attention_is_upsampled_to_its_patch():
 
 
 @pytest.mark.parametrize(("script", "per", "row_count"), [(ppo_sa, "mean", 2), (ppo_ca, "slot", 3)])
+@pytest.mark.usefixtures("shorten_evaluations")
 def test_attention_figures(script, per, row_count):
     train_briefly(script, "run", total_timesteps=256, abundance_train="hard4")
     directory = attention.draw_attention(attention.Options(Path("run"), per, columns=2))

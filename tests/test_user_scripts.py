@@ -4,15 +4,18 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from conftest import copy_script, read_files, train_briefly
+from conftest import assert_same_training, copy_script, read_files, train_briefly
 from internal.results import load_results
 from test_settings import save_textures
 
+import ppo_ca
 import ppo_cnn
+import ppo_tile
 from crafter_ood_env import InputError, load_policy, runs
 from crafter_runs.hashing import hash_code
-from crafter_runs.policy import import_script
+from crafter_runs.importing import import_script
 
 WIDER = "width = 512", "width = 64"
 LOCAL_IMPORT = [("import math\n", "import math\nfrom layers import sizes\n"), ("width = 512", "width = sizes.WIDTH")]
@@ -159,3 +162,92 @@ def test_custom_flags_round_trip_and_neutral_ones_may_change(run_main):
     assert read_files("run") == files
     run_main(script, "--evaluate", "run", "--final-episodes", 1, "--log-every", 5)
     assert len(list(Path("run/evaluations").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("nn.ReLU(inplace=True),\n        ).to", "nn.BatchNorm2d(64),\n        ).to"),
+        (
+            "init_layer(nn.Linear(self.encoder.width, 1), gain=1.0)",
+            "nn.Sequential(nn.BatchNorm1d(512), nn.Linear(512, 1))",
+        ),
+    ],
+    ids=["2d", "1d"],
+)
+def test_batch_norm_changes_only_in_updates(edit):
+    script = make_user_script(edit)
+    train_briefly(script, "evaluated", total_timesteps=512, eval_every=256, eval_episodes=1)
+    train_briefly(script, "unevaluated", total_timesteps=512)
+    assert_same_training("evaluated", "unevaluated")
+    policy = load_policy("evaluated", "cpu")
+    policy.select_actions(np.zeros((1, 36, 36, 3), np.uint8), [True])
+    counts = [value for key, value in policy.agent.state_dict().items() if key.endswith("num_batches_tracked")]
+    assert counts == [4]  # the minibatches
+
+
+@pytest.mark.parametrize(
+    ("anchor", "definition", "name"),
+    [
+        ("    obs, _ = envs.reset(seed=args", "    target = nn.Linear(2, 2)\n", "target"),
+        ("        policy = make_policy", "        target = nn.Linear(2, 2)\n", "target"),
+        ("def train_agent", "HOLDER = {'networks': [nn.Linear(2, 2)]}\n", "HOLDER['networks'][0]"),
+        ("    obs, _ = envs.reset(seed=args", "    agent.hidden = [nn.Linear(2, 2)]\n", "agent.hidden[0]"),
+    ],
+)
+def test_module_that_changes_outside_the_checkpoint_is_named(anchor, definition, name):
+    update = (
+        "            del rollout",
+        f"            {name}.bias.data.lerp_(agent.actor.bias.data[:2], 0.5)\n            del rollout",
+    )
+    with pytest.raises(
+        InputError, match=re.escape(f"{name}.bias changes in training but is not in checkpoint_objects")
+    ):
+        train_briefly(make_user_script((anchor, definition + anchor), update), "run")
+    assert not Path("run/checkpoint.pt").exists()
+    assert train_briefly(make_user_script((anchor, definition + anchor)), "run", total_timesteps=256)  # it is constant
+
+
+def test_vector_wrapper_trains_evaluates_and_resumes_exactly():
+    script = make_user_script(
+        ("    return ood.CrafterVectorEnv(", "    envs = ood.CrafterVectorEnv("),
+        ("held_out=held_out,\n    )\n", "held_out=held_out,\n    )\n    return WRAP(envs)\n"),
+        ("SCRIPT =", "WRAP = lambda envs: vector.NormalizeReward(vector.RecordEpisodeStatistics(envs))\nSCRIPT ="),
+        ("import tyro\n", "import tyro\nfrom gymnasium.wrappers import vector\n"),
+    )
+    train_briefly(script, "resumed", total_timesteps=512, final_episodes=1)
+    for run_dir in "resumed", "uninterrupted":
+        assert train_briefly(script, run_dir, total_timesteps=768, final_episodes=1)["final_episodes"] == 1
+    assert_same_training("resumed", "uninterrupted")
+
+
+def test_run_keeps_its_textures(tmp_path, run_main):
+    directory = save_textures(tmp_path / "textures")
+    summary = train_briefly(ppo_cnn, "run", total_timesteps=256, texture_dir="textures", final_episodes=1)
+    expected = read_files(directory)
+    directory.rename("moved")
+    for index, name in enumerate(["textures", "moved"]):
+        assert train_briefly(ppo_cnn, "run", total_timesteps=512 + 256 * index, texture_dir=name, final_episodes=1)
+    save_textures(directory).joinpath("cow1.png").write_bytes(b"")
+    run_main(ppo_cnn, "--evaluate", "run", "--total-timesteps", 256, "--device", "cpu")
+    (path,) = Path("run/evaluations").iterdir()
+    assert runs.read_json(path)["final_eval_score"] == summary["final_eval_score"]
+    assert sorted(read_files("run/textures").values()) == sorted(expected.values())
+    Path("run/textures/cow1.png").write_bytes(b"")
+    with pytest.raises(SystemExit, match="have changed"):
+        run_main(ppo_cnn, "--evaluate", "run")
+
+
+@pytest.mark.parametrize(
+    ("script", "refused_flags", "accepted_flags", "message"),
+    [
+        (ppo_ca, {"num_heads": 4}, {"gamma": 0.5}, "--num-heads 8, not --num-heads 4"),
+        (ppo_ca, {"slot_competition": True}, {}, "--no-slot-competition, not --slot-competition"),
+        (ppo_tile, {"memory": False}, {"event_bonus": 0.0, "replay_size": 2}, "--memory, not --no-memory"),
+    ],
+)
+def test_init_from_refuses_only_flags_that_change_the_policy(script, refused_flags, accepted_flags, message):
+    train_briefly(script, "source", total_timesteps=256)
+    with pytest.raises(InputError, match=message):
+        train_briefly(script, "run", init_from="source", **refused_flags)
+    assert not accepted_flags or train_briefly(script, "run", total_timesteps=256, init_from="source", **accepted_flags)

@@ -1,7 +1,6 @@
 """The user's experiments as labelled methods, beside a baseline."""
 
 import math
-import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,26 +8,24 @@ from typing import NamedTuple
 
 import numpy as np
 from internal.experiments import AGENTS, Experiment
-from internal.intervals import NO_INTERVAL, compute_difference_interval, compute_interval
+from internal.intervals import compute_difference_interval, compute_interval
 from internal.results_file import Result
+from internal.settings import get_method, is_setting, list_setting, split_flags
 from internal.tables import Cell, format_interval, format_notes, get_scores
 
 from crafter_ood_env import require
 from crafter_runs.releases import is_shipped_name
 
+NO_BASELINE = "no baseline has this setting and budget"
 CSV_COLUMNS = ["method", "script", "flags", "notes", "score", "seeds", "mean", "std", "low", "high"]
-CSV_COLUMNS += ["difference", "difference_low", "difference_high"]
+CSV_COLUMNS += ["difference", "difference_low", "difference_high", "setting", "baseline"]
 
 
 class Method(NamedTuple):
     experiment: Experiment
     label: str
     results: list[Result]
-
-
-def split_flags(flags: str) -> list[str]:
-    """Split text into one string per flag, with its values."""
-    return re.split(r"\s+(?=--[a-z](?:[^']*'[^']*')*[^']*$)", flags) if flags else []  # not inside quotes
+    is_baseline: bool = False
 
 
 def find_agent(experiment: Experiment) -> str | None:
@@ -50,7 +47,7 @@ def list_details(experiment: Experiment) -> list[str]:
 
 
 def list_common_details(experiments: Sequence[Experiment]) -> list[str]:
-    """Return the flags and notes that two or more experiments all have. Labels omit them."""
+    """Return the flags and notes that two or more experiments all have. They are stated once, not in each label."""
     counts = Counter(detail for experiment in experiments for detail in list_details(experiment))
     return [detail for detail, count in counts.items() if count == len(experiments) > 1]
 
@@ -58,9 +55,7 @@ def list_common_details(experiments: Sequence[Experiment]) -> list[str]:
 def make_labels(experiments: Sequence[Experiment]) -> dict[Experiment, str]:
     """Return a distinct label for each experiment. A user's script shows its code hash only if it has several."""
     common_details = list_common_details(experiments)
-    code_notes = {
-        (item.script, note) for item in experiments for note in item.notes[:1] or [""] if not note[:1].isdigit()
-    }
+    code_notes = {(item.script, note) for item in experiments for note in get_method(item).notes[:1] or [""]}
     version_counts = Counter(script for script, _ in code_notes)
     labels = {}
     for experiment in experiments:
@@ -76,20 +71,33 @@ def make_labels(experiments: Sequence[Experiment]) -> dict[Experiment, str]:
     return labels
 
 
-def select_experiment(option: str, query: str, labels: Mapping[Experiment, str]) -> Experiment:
-    """Return the experiment with the label `query`, or else the one with fewest flags that has its name and flags."""
+def select_experiments(option: str, query: str, labels: Mapping[Experiment, str]) -> list[Experiment]:
+    """Return the method with the label `query`, or else the one with fewest flags that has its name and flags.
+
+    The result has that method in each setting that `query` allows, with the plainest first.
+    """
     name, *flags = split_flags(query.strip()) or [""]
-    matches = [experiment for experiment, label in labels.items() if label == query] or [
+    matches = [
         experiment
         for experiment in labels
         if (agent := find_agent(experiment)) == name or name in (experiment.script, agent and AGENTS[agent].title)
         if set(flags) <= set(split_flags(experiment.flags))
-    ]
-    detail_counts = [len(list_details(experiment)) for experiment in matches]
-    matches = [match for match, count in zip(matches, detail_counts, strict=True) if count == min(detail_counts)]
-    choices = "; ".join(labels[experiment] for experiment in matches or labels)
-    require(len(matches) == 1, f"{option} {query!r} matches {len(matches)} methods; use one of: {choices}")
-    return matches[0]
+    ] or [experiment for experiment, label in labels.items() if label == query]
+    matches.sort(key=lambda experiment: (labels[experiment] != query, len(list_details(experiment))))
+    counts = {get_method(match): len(list_details(get_method(match))) for match in matches}
+    methods = [get_method(match) for match in matches if labels[match] == query][:1]
+    methods = methods or [method for method, count in counts.items() if count == min(counts.values())]
+    choices = "; ".join(labels[match] for match in matches if get_method(match) in methods) or "; ".join(
+        labels.values()
+    )
+    require(len(methods) == 1, f"{option} {query!r} matches {len(methods)} methods; use one of: {choices}")
+    return [match for match in matches if get_method(match) == methods[0]]
+
+
+def find_baseline(experiment: Experiment, baselines: Sequence[Experiment], score: str) -> Experiment | None:
+    """Return the one of `baselines` whose `score` is measured in the same setting and with the same budget."""
+    matches = [baseline for baseline in baselines if list_setting(baseline, score) == list_setting(experiment, score)]
+    return min(matches, key=lambda match: list_setting(match) != list_setting(experiment), default=None)
 
 
 def build_methods(
@@ -97,41 +105,59 @@ def build_methods(
     selected: Sequence[Experiment],
     baseline: str | None,
     renames: Sequence[str],
+    score: str = "score",
 ) -> list[Method]:
-    """Return the `selected` experiments after the baseline, which may be any experiment in `groups`."""
-    labels = make_labels(selected)
-    renamed = {}
+    """Return the baseline in each setting of the `selected` experiments, and then those. It may be any of `groups`."""
+    labels = make_labels(list(groups)) | make_labels(selected)
+
+    def select(option: str, query: str) -> list[Experiment]:
+        """Prefer the selected experiments to those that only the project's results have."""
+        preferred = {item: labels[item] for item in selected if query in (find_agent(item), item.script)}
+        return select_experiments(option, query, preferred or labels)
+
+    renamed: dict[Experiment, str] = {}
     for rename in renames:
         query, separator, label = rename.partition("=")
         require(separator and label, f"--labels takes METHOD=LABEL, not {rename!r}")
-        renamed[select_experiment("--labels", query, make_labels(list(groups)) | labels)] = label
+        renamed |= dict.fromkeys(select("--labels", query), label)
     if baseline is None:
         candidates = [experiment for experiment in groups if find_agent(experiment) == "cnn"] or selected
-        first = min(candidates, key=lambda experiment: (experiment not in selected, len(list_details(experiment))))
+        first = min(candidates, key=lambda item: (item not in selected, len(list_details(get_method(item)))))
     else:
-        in_selected = [experiment for experiment in selected if baseline in (find_agent(experiment), experiment.script)]
-        choices = {experiment: labels[experiment] for experiment in in_selected} or make_labels(list(groups)) | labels
-        by_new_label = [experiment for experiment, label in renamed.items() if label == baseline]
-        first = by_new_label[0] if by_new_label else select_experiment("--baseline", baseline, choices)
-    experiments = list(dict.fromkeys([first, *selected]))
-    labels = make_labels(experiments) | renamed
-    return [Method(experiment, labels[experiment], groups[experiment]) for experiment in experiments]
+        first, *_ = [item for item, label in renamed.items() if label == baseline] or select("--baseline", baseline)
+    candidates = [experiment for experiment in groups if get_method(experiment) == get_method(first)]
+    baselines = [match for item in selected if (match := find_baseline(item, candidates, score))] or [first]
+    baselines.sort(key=lambda experiment: len(list_details(experiment)))
+    experiments = list(dict.fromkeys([*baselines, *selected]))
+    labels = make_labels(experiments)
+    common_details = list_common_details(experiments)
+    for experiment in renamed.keys() & set(experiments):
+        setting = [detail for detail in list_details(experiment) if is_setting(detail) and detail not in common_details]
+        labels[experiment] = renamed[experiment] + format_notes(setting)
+    return [Method(item, labels[item], groups[item], item in baselines) for item in experiments]
 
 
 def build_comparison(methods: Sequence[Method], score: str) -> tuple[list[list[str]], list[list[str | float]]]:
-    """Return the comparison with `methods[0]` as rows of text, and as rows for a CSV file."""
-    text_rows = [["Method", score, "95 % interval", "Difference", "95 % interval of the difference"]]
+    """Return each method beside the baseline of its setting, as rows of text and as rows for a CSV file."""
+    text_rows = [["Method", score, "95 % interval", "Difference", "95 % interval of the difference", "Setting"]]
     csv_rows: list[list[str | float]] = [[*CSV_COLUMNS]]
-    baseline_values = get_scores(methods[0].results, score)
-    for index, (experiment, label, results) in enumerate(methods):
+    baselines = {method.experiment: method for method in methods if method.is_baseline}
+    for experiment, label, results, is_baseline in methods:
         cell = Cell(label, "", score, get_scores(results, score))
         interval = compute_interval(cell.values)
-        difference = cell.mean - float(np.mean(baseline_values)) if index and baseline_values else math.nan
-        bounds = compute_difference_interval(cell.values, baseline_values) if index else NO_INTERVAL
-        difference_text = "baseline" if not index else "" if math.isnan(difference) else f"{difference:+.1f}"
+        match = None if is_baseline else find_baseline(experiment, list(baselines), score)
+        baseline_values = get_scores(baselines[match].results, score) if match else ()
+        difference = cell.mean - float(np.mean(baseline_values)) if baseline_values else math.nan
+        bounds = compute_difference_interval(cell.values, baseline_values)
+        baseline_text = "baseline" if is_baseline else baselines[match].label if match else NO_BASELINE
+        difference_text = "baseline" if is_baseline else "" if math.isnan(difference) else f"{difference:+.1f}"
+        bounds_text = format_interval(bounds, "+") if is_baseline or match else NO_BASELINE
+        setting = ", ".join(list_setting(experiment))
         text_rows.append(
-            [label, cell.format_result(), format_interval(interval), difference_text, format_interval(bounds, "+")]
+            [label, cell.format_result(), format_interval(interval), difference_text, bounds_text, setting]
         )
         description = label, experiment.script, experiment.flags, ", ".join(experiment.notes), score
-        csv_rows.append([*description, len(cell.values), cell.mean, cell.std, *interval, difference, *bounds])
-    return text_rows, csv_rows
+        statistics = len(cell.values), cell.mean, cell.std, *interval, difference, *bounds
+        csv_rows.append([*description, *statistics, setting, baseline_text])
+    has_settings = any(row[-1] for row in text_rows[1:])
+    return [row if has_settings else row[:-1] for row in text_rows], csv_rows

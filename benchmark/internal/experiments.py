@@ -17,7 +17,8 @@ from crafter_ood_env import InputError, require, runs
 from crafter_runs.config import get_script_copy
 from crafter_runs.flags import format_experiment
 from crafter_runs.hashing import hash_code
-from crafter_runs.policy import SavedAgent, import_script, load_agent
+from crafter_runs.importing import import_script
+from crafter_runs.policy import SavedAgent, load_agent
 from crafter_runs.releases import find_release
 
 BUDGET = 1_000_000
@@ -63,7 +64,9 @@ def load_saved_agent(run_dir: Path, script_path: Path | None = None) -> SavedAge
         script_path = get_script_copy(run_dir, config)
         is_released = find_release(script_path.name, hash_code(script_path))
         require(is_released, f"{run_dir} was made by a user's {script_path.name}: give its path with --script")
-    return load_agent(run_dir, script_path.resolve())
+    saved, imports = load_agent(run_dir, script_path.resolve())
+    imports.__enter__()  # for the rest of the tool's process
+    return saved
 
 
 def split_entry(entry: str) -> list[str]:

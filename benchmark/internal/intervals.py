@@ -15,7 +15,7 @@ def compute_interval(values: Sequence[float]) -> tuple[float, float]:
         return NO_INTERVAL
     if not np.ptp(values):  # SciPy's interval is NaN
         return values[0], values[0]
-    return tuple(stats.ttest_1samp(values, 0).confidence_interval())
+    return stats.t.interval(0.95, len(values) - 1, np.mean(values), np.std(values, ddof=1) / math.sqrt(len(values)))
 
 
 def compute_prediction_interval(values: Sequence[float]) -> tuple[float, float]:

@@ -1,49 +1,31 @@
 """One result per finished run, from run directories, crafter.Recorder's logs and CSV files like results.csv."""
 
-import heapq
 import itertools
 import os
-import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from internal.experiments import BUDGET, Experiment, parse_shipped_args
-from internal.results_file import Result, is_near_budget, read_results_file
+from internal.recorder_logs import merge_logs, read_recorder_logs
+from internal.results_file import Result, read_results_file
+from internal.settings import add_setting_flags
 
 import crafter_ood_env as ood
 from crafter_ood_env import InputError, require, runs
 from crafter_runs.config import get_code_label
-from crafter_runs.episodes import compute_curve, read_summary
+from crafter_runs.episodes import read_summary
 from crafter_runs.files import list_archived_budgets
 from crafter_runs.flags import format_experiment
 from crafter_runs.releases import VERSIONS, describe_code, is_shipped_name
 
-ENV_DIRECTORY = re.compile(r"env\d+")  # DreamerV3 writes LOGDIR/env0/stats.jsonl, LOGDIR/env1/stats.jsonl and so on
-
-
-def read_logs(paths: Sequence[Path], budget: int) -> Iterator[ood.Episode]:
-    """Yield the episodes that end within `budget`. Several logs are from environments that ran in parallel."""
-
-    def add_end_steps(path: Path) -> Iterator[tuple[int, ood.Episode]]:
-        step = 0
-        for episode in ood.read_episodes(path):
-            step += int(episode["length"])
-            yield step, episode
-
-    total_steps = 0
-    for _, episode in heapq.merge(*map(add_end_steps, paths), key=lambda pair: pair[0]):
-        total_steps += int(episode["length"])
-        if total_steps > budget:
-            return
-        yield episode
-
 
 def read_result_episodes(result: Result) -> list[ood.Episode]:
     """An extended run's log goes on past its earlier results, so it is cut at the result's episode count."""
-    return list(itertools.islice(read_logs(result.logs, result.budget), result.episode_count))
+    pairs = itertools.takewhile(lambda pair: pair[0] <= result.budget, merge_logs(result.logs))
+    return [episode for _, episode in itertools.islice(pairs, result.episode_count)]
 
 
 def read_run_directory(directory: Path) -> Iterator[Result]:
@@ -68,7 +50,7 @@ def read_run_directory(directory: Path) -> Iterator[Result]:
             tags["extended-from"] = "+".join(str(earlier) for earlier in earlier_budgets if earlier < budget)
         yield Result(
             script=config["script"],
-            flags=config["experiment"],
+            flags=config["experiment"] if code in VERSIONS else add_setting_flags(config["experiment"], flags),
             seed=str(flags["seed"]),
             steps=summary["steps"],
             scores={name: summary[name] for name in ood.SCORES},
@@ -85,67 +67,28 @@ def read_run_directory(directory: Path) -> Iterator[Result]:
         )
 
 
-def read_recorder_run(directory: Path, logs: Sequence[Path]) -> Iterator[Result]:
-    """Name the run as Crafter lays out its logs: `directory` is METHOD/SEED, or METHOD."""
-    episodes = list(read_logs(logs, BUDGET))
-    if not episodes:
-        print(f"Left out, no episodes: {logs[0]}", file=sys.stderr)
-        return
-    directory = directory.resolve()
-    seed_match = re.fullmatch(r"(?:seed[-_]?)?(\d+)", directory.name)
-    tally = ood.Tally().add(episodes)
-    steps = int(sum(episode["length"] for episode in episodes))
-    budget = BUDGET if is_near_budget(steps) else steps
-    yield Result(
-        script=directory.parent.name if seed_match else directory.name,
-        flags="",
-        seed=seed_match[1] if seed_match else directory.name,
-        steps=steps,
-        scores=dict.fromkeys(ood.SCORES) | {"score": tally.score},
-        budget=budget,
-        logs=tuple(logs),
-        success_rates=tally.success_rates,
-        curve=compute_curve(episodes, budget),
-    )
-
-
-def align_recorder_budgets(results: Iterable[Result]) -> Iterator[Result]:
-    """A log omits unfinished episodes, so seeds of one short budget differ slightly in steps. Give them the largest."""
-    budgets: dict[str, int] = {}
-    for result in sorted(results, key=lambda result: -result.budget):
-        budget = budgets.get(result.script, BUDGET)
-        if budget == BUDGET or budget - result.budget > max(0.02 * budget, min(3000, 0.25 * budget)):
-            budget = budgets[result.script] = result.budget
-        yield replace(result, budget=budget)
-
-
 def is_run_directory(directory: Path) -> bool:
     config = runs.read_json(directory / "config.json")
     return isinstance(config, dict) and {"format", "script"} <= config.keys()
 
 
-def find_results(path: Path) -> Iterator[Result]:
+def find_sources(path: Path) -> Iterator[Result | Path]:
+    """Yield the results of run directories and of CSV files, and the paths of other code's logs."""
     require(path.exists(), f"{path} does not exist")
-    if path.is_file() and path.suffix.lower() != ".jsonl":
-        yield from read_results_file(path)
-        return
     if path.is_file() and path.name != "stats.jsonl":
-        yield from read_recorder_run(path.parent, [path])
+        yield from [path] if path.suffix.lower() == ".jsonl" else read_results_file(path)
         return
-    recorder_logs = defaultdict(list)
+    visited_directories = set()
     for name, subdirectories, files in os.walk(path if path.is_dir() else path.parent, followlinks=True):
         directory = Path(name)
+        is_visited = directory.resolve() in visited_directories
+        visited_directories.add(directory.resolve())
         is_run = "config.json" in files and is_run_directory(directory)
-        subdirectories[:] = [] if is_run or path.is_file() else sorted(subdirectories)
-        if is_run:
+        subdirectories[:] = [] if is_run or is_visited or path.is_file() else sorted(subdirectories)
+        if is_run and not is_visited:
             yield from read_run_directory(directory)
-        elif "stats.jsonl" in files:
-            run_dir = directory.resolve()
-            recorder_logs[run_dir.parent if ENV_DIRECTORY.fullmatch(run_dir.name) else run_dir].append(
-                directory / "stats.jsonl"
-            )
-    for directory, logs in recorder_logs.items():
-        yield from read_recorder_run(directory, logs)
+        elif "stats.jsonl" in files and not is_visited:
+            yield directory / "stats.jsonl"
 
 
 def normalize_flags(result: Result) -> Result:
@@ -162,11 +105,14 @@ def normalize_flags(result: Result) -> Result:
         return result
 
 
-def load_results(paths: Iterable[Path]) -> list[Result]:
-    """Return each seed of each experiment once. A run directory takes precedence over its row in a CSV file."""
-    found = [normalize_flags(replace(result, source=path)) for path in paths for result in find_results(path)]
-    recorded = [result for result in found if result.logs and not result.tags]
-    found = [result for result in found if result.tags or not result.logs] + list(align_recorder_budgets(recorded))
+def load_results(paths: Iterable[Path], budget: int = BUDGET) -> list[Result]:
+    """Return each seed of each experiment once. A run directory takes precedence over its row in a CSV file.
+
+    The logs of other code are cut at `budget` steps.
+    """
+    items = [(item, path) for path in paths for item in find_sources(path)]
+    found = [normalize_flags(replace(item, source=path)) for item, path in items if isinstance(item, Result)]
+    found += read_recorder_logs({item: path for item, path in items if isinstance(item, Path)}, budget)
     results: dict[tuple[Experiment, str], Result] = {}
     log_identities = {result.identity for result in found if result.logs}
     for result in sorted(found, key=lambda result: not result.logs):

@@ -61,9 +61,9 @@ def format_score(score: float | None) -> str:
     return "" if score is None else f"{score:.3f}"
 
 
-def is_near_budget(steps: int) -> bool:
+def is_near_budget(steps: int, budget: int = BUDGET) -> bool:
     """Complete rollouts and complete episodes end a little before the budget."""
-    return 0.98 * BUDGET < steps <= BUDGET
+    return 0.98 * budget < steps <= budget
 
 
 def escape_formula(text: str) -> str:
@@ -77,14 +77,23 @@ def parse_integer(text: str) -> int:
     return int(float(re.sub(r"\D", "", text) if is_grouped else text.replace(",", ".")))
 
 
-def open_table(path: Path) -> csv.DictReader:
+def open_table(path: Path, required_columns: Sequence[str] = COLUMNS[:8]) -> csv.DictReader:
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     delimiter = max(",;\t", key=text.partition("\n")[0].count)  # depends on the spreadsheet's locale
     reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, restval="", skipinitialspace=True)
     reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or []]
-    missing = [name for name in COLUMNS[:8] if name not in reader.fieldnames]
+    missing = [name for name in required_columns if name not in reader.fieldnames]
     require(not missing, f"{path} lacks the column(s) {', '.join(missing)}")
     return reader
+
+
+def read_rows(path: Path, columns: Sequence[str], required_count: int) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield the line number and the cells of each row that is neither empty nor a spreadsheet's total."""
+    reader = open_table(path, columns[:required_count])
+    for raw_row in reader:
+        row = {name: " ".join(raw_row.get(name, "").split()).removeprefix("'") for name in columns}
+        if not SUMMARY_ROW.fullmatch(row[columns[0]]):
+            yield reader.line_num, row
 
 
 def parse_row(row: dict[str, str]) -> Result:
@@ -97,7 +106,7 @@ def parse_row(row: dict[str, str]) -> Result:
         tags = {"code": VERSIONS[0]}  # the release that wrote no tags
     return Result(
         script=row["script"],
-        flags=" ".join(row["flags"].split()),
+        flags=row["flags"],
         seed=str(parse_integer(row["seed"])),
         steps=steps,
         scores=scores,
@@ -124,16 +133,14 @@ def read_curves(path: Path) -> dict[tuple, dict]:
 
 
 def read_results_file(path: Path) -> Iterator[Result]:
-    reader = open_table(path)
     curves = read_curves(path)
-    for raw_row in reader:
-        row = {name: raw_row.get(name, "").strip().removeprefix("'") for name in COLUMNS}
-        if SUMMARY_ROW.fullmatch(row["script"]) or not (row["seed"] or row["script"].endswith(".py")):
+    for line_number, row in read_rows(path, COLUMNS, required_count=8):
+        if not (row["seed"] or row["script"].endswith(".py")):
             continue
         try:
             result = parse_row(row)
         except (ValueError, OverflowError) as error:
-            raise InputError(f"line {reader.line_num} of {path}: {error}") from None
+            raise InputError(f"line {line_number} of {path}: {error}") from None
         yield replace(result, **curves.get(result.identity, {}))
 
 

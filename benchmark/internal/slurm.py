@@ -1,5 +1,6 @@
 """Submission of commands as Slurm job arrays."""
 
+import itertools
 import math
 import os
 import re
@@ -14,7 +15,7 @@ from crafter_ood_env import require, runs
 
 # Each default applies unless an option or an SBATCH_ variable matches. sbatch accepts abbreviated long options.
 DEFAULT_REQUESTS = {
-    "--cpus-per-task=2": r"-c|--cpus-per-|SBATCH_CPUS_PER_",
+    "--cpus-per-task=2": r"-c|--cpus-per-|SBATCH_CPUS_PER_|(--tres-p[\w-]*|SBATCH_TRES_PER_TASK)[= ](\S*,)?cpu[=:]",
     "--mem=8G": r"--mem(=|$|-p)|SBATCH_MEM_PER_",
 }
 RESERVED_OPTIONS = r"-a|-D|--ar|--chd|--wr"  # --array, --chdir and --wrap would change which commands run, or where
@@ -26,7 +27,7 @@ def build_sbatch_options(user_options: str) -> list[str]:
     require(
         not reserved, f"--sbatch cannot take {' '.join(reserved)}: the launcher sets the array, directory and script"
     )
-    requests = [*options, *os.environ]
+    requests = [*options, *map(" ".join, itertools.pairwise(options)), *map("=".join, os.environ.items())]
     defaults = [
         default
         for default, pattern in DEFAULT_REQUESTS.items()

@@ -1,10 +1,10 @@
 """Results arranged as the paper's tables."""
 
-import csv
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ from internal import BENCHMARK_DIR
 from internal.experiments import AGENTS, Experiment, expand_definition, make_experiment, read_definition
 from internal.formats import escape_markdown, format_markdown
 from internal.intervals import compute_interval
-from internal.results_file import Result
+from internal.results_file import Result, read_rows
 
-from crafter_ood_env import SCORES
+from crafter_ood_env import SCORES, InputError
 
 TITLES = {
     "table1": "Table 1: Crafter, with and without the inventory",
@@ -74,10 +74,21 @@ def format_interval(bounds: tuple[float, float], sign: str = "") -> str:
     return "" if math.isnan(bounds[0]) else f"{bounds[0]:{sign}.1f} to {bounds[1]:{sign}.1f}"
 
 
+def read_paper_scores(path: Path) -> dict[tuple[str, ...], tuple[float, float]]:
+    """Return the mean and the standard deviation by table, agent, flags and score."""
+    scores = {}
+    for line_number, row in read_rows(path, ["table", "agent", "flags", "score", "mean", "std"], required_count=6):
+        *key, mean, std = row.values()
+        try:
+            scores[tuple(key)] = float(mean.replace(",", ".")), float(std.replace(",", "."))
+        except ValueError as error:
+            raise InputError(f"line {line_number} of {path}: {error}") from None
+    return scores
+
+
 def build_tables(groups: Mapping[Experiment, list[Result]]) -> dict[str, list[Cell]]:
     """Return the cells of each table in TITLES. An experiment with notes appears only under "others"."""
-    with (BENCHMARK_DIR / "paper.csv").open(encoding="utf-8") as file:
-        paper = {tuple(row[:4]): (float(row[4]), float(row[5])) for row in list(csv.reader(file))[1:]}
+    paper = read_paper_scores(BENCHMARK_DIR / "paper.csv")
     tables: dict[str, list[Cell]] = {name: [] for name in TITLES}
     for (_, agent, *_), paper_score in paper.items():
         if agent not in AGENTS:  # the baselines that the paper quotes
