@@ -180,6 +180,8 @@ ACTION_COUNT = len(ood.ACTIONS)
 ITEM_COUNT = 16
 NEED_COUNT = 4  # the first four item tiles show the player's needs, which also change without an action
 EMBEDDING_SIZE = 32
+MIN_IMAGE_SIZE = 63  # below this, different counts of an item have the same image
+PIXEL_TOLERANCE = 12  # of 255; the images of two counts differ by at least 113
 MAX_LEVEL_COUNT = 16  # per item tile
 LANDMARK_COUNT = ITEM_COUNT + ACTION_COUNT  # tiles that raise item j, then tiles that appear when action a spends items
 EXAMPLE_COUNT = 128  # stored tiles per landmark class
@@ -243,17 +245,22 @@ def extract_tiles(frames: Tensor, first_row: int = 0) -> Tensor:
     return screen.reshape(len(frames), -1, size, 9, 3 * size).transpose(2, 3).reshape(len(frames), -1, 3 * size**2)
 
 
-def hash_item_tiles(frames: Tensor) -> Tensor:
-    """Return a hash of each item tile's pixels, which is 0 for a black tile: [B, 16]."""
-    item_tiles = extract_tiles(frames, first_row=7)[:, :ITEM_COUNT].double()
-    return item_tiles @ torch.arange(1, item_tiles.shape[2] + 1).double() ** 3
+def extract_item_tiles(frames: Tensor) -> Tensor:
+    """Return the item tiles [B, 16, 147], with those that are nearly black set to 0."""
+    item_tiles = extract_tiles(frames, first_row=7)[:, :ITEM_COUNT]
+    return item_tiles * (item_tiles.amax(-1, keepdim=True) > PIXEL_TOLERANCE)
+
+
+def is_same_image(first: Tensor, second: Tensor) -> Tensor:
+    """Compare uint8 tensors along their last dimension, within PIXEL_TOLERANCE."""
+    return (torch.maximum(first, second) - torch.minimum(first, second)).amax(-1) <= PIXEL_TOLERANCE
 
 
 def is_monochrome(frames: Tensor) -> Tensor:
     """Return whether red equals green on and beside the player, as it does only during sleep: [B]."""
     size = frames.shape[1] // 9
     pixels = frames[:, 3 * size : 4 * size + 1, 3 * size : 6 * size]
-    return (pixels[..., 0] == pixels[..., 1]).flatten(1).all(1)
+    return is_same_image(pixels[..., 0].flatten(1), pixels[..., 1].flatten(1))
 
 
 # --- Records ---
@@ -361,7 +368,8 @@ class Plan(NamedTuple):
 class Observation(NamedTuple):
     inputs: Tensor  # float16 [B, 4763] on the agent's device; `split_observation` splits it
     frames: Tensor
-    item_hashes: Tensor
+    item_tiles: Tensor
+    filled_items: Tensor  # bool [B, 16]: the item tiles that are not black
     faced_tiles: Tensor
     faced_embeddings: Tensor
     move_directions: Tensor  # [B, 4]: the screen direction of each of the network's moves
@@ -370,7 +378,7 @@ class Observation(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    item_hashes: Tensor  # after the step
+    item_tiles: Tensor  # after the step
     effects: Tensor  # bool [B, 17]: which item tiles changed, and whether there was an event
     rewards: Tensor
     dones: Tensor
@@ -407,35 +415,40 @@ def has_items(event_key: tuple) -> bool:
 class ItemLevels(nn.Module):
     """Orders each item tile's images by first appearance. An item's level is its count, and a need's its deficit."""
 
-    def __init__(self) -> None:
+    def __init__(self, tile_size: int) -> None:
         super().__init__()
-        self.hashes = nn.Buffer(torch.full((ITEM_COUNT, MAX_LEVEL_COUNT), -1.0, dtype=torch.float64))  # -1: not seen
+        self.images = nn.Buffer(torch.zeros(ITEM_COUNT, MAX_LEVEL_COUNT, tile_size, dtype=torch.uint8))
+        self.level_counts = nn.Buffer(torch.ones(ITEM_COUNT, dtype=torch.long))
         self.consumers = nn.Buffer(torch.zeros(ITEM_COUNT, ACTION_COUNT, dtype=torch.bool))  # actions that lower it
 
-    def get_levels(self, item_hashes: Tensor) -> Tensor:
-        """Return the level of each item tile, or -1 for an image that is not in the table: [B, 16]."""
-        is_known, levels = (item_hashes[..., None] == self.hashes.cpu()).max(-1)
+    def _apply(self, *_: Any, **__: Any) -> "ItemLevels":
+        return self  # ignores agent.to(device), as `RuleModel` does
+
+    def get_levels(self, item_tiles: Tensor, items: int | slice = slice(None)) -> Tensor:
+        """Return the level of each of `item_tiles` [..., 147], which show `items`, or -1 if it is not in the table."""
+        matches = is_same_image(item_tiles[..., None, :], self.images[items])
+        is_known, levels = (matches & (torch.arange(MAX_LEVEL_COUNT) < self.level_counts[items, None])).max(-1)
         return torch.where(is_known, levels, -1)
 
-    def record_step(self, old_hashes: Tensor, outcome: Outcome, actions: Tensor) -> list[tuple[int, int, int, int]]:
+    def record_step(self, old_tiles: Tensor, outcome: Outcome, actions: Tensor) -> list[tuple[int, int, int, int]]:
         """Extend the table, and return (environment, item, old level, new level) for each change of known levels."""
-        if self.hashes[0, 0] < 0:
-            self.hashes[:, 0] = old_hashes[0]  # the first frame of training defines level 0
+        if not self.images[0, 0].any():
+            self.images[:, 0] = old_tiles[0]  # the first frame that shows the needs defines level 0
         changes: list[tuple[int, int, int, int]] = []
-        is_changed = outcome.effects[:, :ITEM_COUNT]
-        table = self.hashes.tolist()
-        columns = is_changed.nonzero(), old_hashes[is_changed], outcome.item_hashes[is_changed]
-        for (i, j), old_hash, new_hash in zip(*(column.tolist() for column in columns), strict=True):
-            if old_hash not in table[j]:
+        for i, j in outcome.effects[:, :ITEM_COUNT].nonzero().tolist():
+            tiles = torch.stack([old_tiles[i, j], outcome.item_tiles[i, j]])
+            old_level, new_level = self.get_levels(tiles, j).tolist()
+            if old_level < 0:
                 continue
-            old_level = table[j].index(old_hash)
             # A need that changes on a rewarded step may have skipped levels.
             is_unit_change = j >= NEED_COUNT or outcome.rewards[i] == 0
-            if new_hash not in table[j] and is_unit_change and table[j][old_level + 1 : old_level + 2] == [-1]:
-                table[j][old_level + 1] = self.hashes[j, old_level + 1] = new_hash
-            if new_hash in table[j]:
-                changes.append((i, j, old_level, table[j].index(new_hash)))
-                if j >= NEED_COUNT and table[j].index(new_hash) < old_level:
+            if new_level < 0 and is_unit_change and old_level + 1 == self.level_counts[j] < MAX_LEVEL_COUNT:
+                new_level = old_level + 1
+                self.images[j, new_level] = tiles[1]
+                self.level_counts[j] += 1
+            if new_level >= 0:
+                changes.append((i, j, old_level, new_level))
+                if j >= NEED_COUNT and new_level < old_level:
                     self.consumers[j, int(actions[i])] = True
         return changes
 
@@ -521,7 +534,7 @@ class RuleModel(nn.Module):
             if j >= NEED_COUNT and new_level < old_level:
                 self.costs[int(actions[i]), j] = old_level - new_level
             elif j >= NEED_COUNT:
-                self.tools[j] *= observation.item_hashes[i] > 0
+                self.tools[j] *= observation.filled_items[i]
 
     def update_weights(self, state: State) -> None:
         action_rates = torch.zeros(ACTION_COUNT)
@@ -547,9 +560,14 @@ class Agent(nn.Module):
         runs.check_range(args, "max_segment_steps", 0, 10_000)
         runs.check_range(args, "warmup_steps", 0, 10**12)
         runs.check_range(args, "flat_colour_prob", 0, 1)
+        message = f"--image-size must be at least {MIN_IMAGE_SIZE} to tell item counts apart, not {args.image_size}"
+        ood.require(args.image_size >= MIN_IMAGE_SIZE or not args.inventory, message)
         self.args = args
         self.feature_sizes = list(get_feature_sizes(args))
         tile_size = 3 * (args.image_size // 9) ** 2
+        input_size = (9 + ITEM_COUNT) * tile_size + POOLED_INPUT_SIZE + sum(self.feature_sizes)
+        # `collect_rollout` holds three float16 copies of each step's inputs.
+        runs.require_memory(args, args.batch_size * (6 * input_size + 2000), "a rollout of --num-envs x --num-steps")
         self.tile = nn.Sequential(
             nn.LayerNorm(tile_size, eps=25.0, elementwise_affine=False),  # removes most of the lighting
             init_layer(nn.Linear(tile_size, 64), gain=1.0),
@@ -568,7 +586,7 @@ class Agent(nn.Module):
         self.critic = init_layer(nn.Linear(256, 2), gain=0.1)
         self.barrier_weights = nn.Buffer(torch.ones(ACTION_COUNT))
         uses_levels = args.keep_coef or args.need_coef or args.landmarks or args.rules
-        self.levels: Any = ItemLevels() if uses_levels else None
+        self.levels: Any = ItemLevels(tile_size) if uses_levels else None
         self.landmarks: Any = LandmarkClassifier(tile_size) if args.landmarks else None
         self.rules: Any = RuleModel() if args.rules else None
 
@@ -645,14 +663,15 @@ class ObservationEncoder:
         memory = self.memory
         rows = self.env_indices[:, None]
         tiles = extract_tiles(frames)
-        item_hashes = hash_item_tiles(frames)
+        item_tiles = extract_item_tiles(frames)
+        filled_items = item_tiles.amax(-1) > 0
         device_embeddings = self.agent.embed_tiles(tiles[:, :63].to(args.device))
         embeddings = device_embeddings.cpu()
         heading = memory.heading[:, 0].long()
         view_direction = heading if args.egocentric else torch.full_like(heading, UP)
         move_directions = MOVE_DIRECTIONS[view_direction]
         near_tiles = tiles[rows, NEAR_TILE_INDICES[view_direction]]
-        memory.filled_items[:] = item_hashes > 0
+        memory.filled_items[:] = filled_items
         memory.light[:] = near_tiles[:, :4].reshape(len(frames), -1, 3).float().mean(1) / 64 - 1
         displacements = self.measure_displacements(embeddings) if args.landmarks or args.frontier else torch.empty(0)
         offsets = torch.zeros(len(frames), LANDMARK_COUNT, 2)
@@ -674,7 +693,7 @@ class ObservationEncoder:
             features["frontier_directions"] = self.update_seen_map(displacements).gather(1, move_directions)
             potentials += args.frontier_coef * memory.seen_map.sum(1)
         if args.rules:
-            levels = self.agent.levels.get_levels(item_hashes).clamp(min=0)
+            levels = self.agent.levels.get_levels(item_tiles).clamp(min=0)
             plan = self.agent.rules.make_plan(levels, detect_stations(logits), memory, args)
             proximities = (0.92**distances * (distances > 0))[:, :ITEM_COUNT]
             features["goal_directions"] = (directions[..., :ITEM_COUNT] * plan.goal_weights[:, None]).sum(-1)
@@ -685,7 +704,7 @@ class ObservationEncoder:
             features["heading"] = torch.eye(4)[heading]
         parts = [  # in the order of `split_observation`
             near_tiles,
-            tiles[:, 63 : 63 + ITEM_COUNT] / 64,
+            item_tiles / 64,
             POOLING_WEIGHTS[view_direction] @ embeddings,
             memory.move_averages.view(-1, 4, 2)[rows, move_directions] * args.memory,
             *Features(**dict.fromkeys(Features._fields, torch.empty(len(frames), 0)) | features),
@@ -693,7 +712,7 @@ class ObservationEncoder:
         inputs = torch.cat([part.half().flatten(1) for part in parts], dim=1).to(args.device)
         faced = self.env_indices, NEAR_TILE_INDICES[heading, UP]
         return Observation(
-            inputs, frames, item_hashes, tiles[faced], embeddings[faced], move_directions, potentials, plan
+            inputs, frames, item_tiles, filled_items, tiles[faced], embeddings[faced], move_directions, potentials, plan
         )
 
     def measure_displacements(self, embeddings: Tensor) -> Tensor:
@@ -742,8 +761,8 @@ class ObservationEncoder:
     ) -> Outcome:
         """Record a step. The caller then resets the memory of the environments in `dones`."""
         memory = self.memory
-        item_hashes = hash_item_tiles(next_frames)
-        changed_items = (item_hashes != observation.item_hashes) & ~dones[:, None]
+        item_tiles = extract_item_tiles(next_frames)
+        changed_items = ~is_same_image(item_tiles, observation.item_tiles) & ~dones[:, None]
         has_item_change = changed_items[:, NEED_COUNT:].any(1, keepdim=True)
         is_event = rewards[:, None] > 0.5
         is_move = (env_actions >= 1) & (env_actions <= 4)
@@ -767,7 +786,7 @@ class ObservationEncoder:
         memory.heading[is_move, 0] = directions[is_move].float()
         update_rates = is_move[:, None, None] * torch.tensor([0.25, 0.04])
         memory.move_averages.view(-1, 4, 2).lerp_(3 * torch.eye(4)[directions, :, None], update_rates)
-        return Outcome(item_hashes, torch.cat([changed_items, is_event], dim=1), rewards, dones)
+        return Outcome(item_tiles, torch.cat([changed_items, is_event], dim=1), rewards, dones)
 
 
 # --- Rewards ---
@@ -818,10 +837,10 @@ def compute_station_bonuses(state: State, observation: Observation, args: Args) 
     """Return each environment's bonus for holding an item next to more stations than it usually does."""
     bonuses = [0.0] * args.num_envs
     if args.rules and args.station_bonus:
-        rows = zip(observation.plan.stations.sum(1).tolist(), observation.item_hashes.tolist(), strict=True)
-        for i, (station_count, item_hashes) in enumerate(rows):
+        rows = zip(observation.plan.stations.sum(1).tolist(), observation.filled_items.tolist(), strict=True)
+        for i, (station_count, filled_items) in enumerate(rows):
             for count in range(1, min(station_count, 2) + 1):
-                keys = [("station", count, j) for j in range(NEED_COUNT, ITEM_COUNT) if item_hashes[j]]
+                keys = [("station", count, j) for j in range(NEED_COUNT, ITEM_COUNT) if filled_items[j]]
                 bonuses[i] += max([record_occurrence(state, i, key) for key in keys], default=0) ** 4
     return args.station_bonus * torch.tensor(bonuses)
 
@@ -865,7 +884,7 @@ def update_tables(
     agent = encoder.agent
     if agent.levels is None:
         return []
-    level_changes = agent.levels.record_step(observation.item_hashes, outcome, actions)
+    level_changes = agent.levels.record_step(observation.item_tiles, outcome, actions)
     if agent.args.landmarks:
         store_landmark_examples(encoder, observation, actions, next_frames, level_changes)
     if agent.args.rules:

@@ -47,7 +47,7 @@ SCRIPT_HASHES = {  # oldest release first; tests/test_release.py prints the entr
         "ppo_lstm.py": "e00a0461c3da",
         "ppo_sa.py": "8eb104f89f67",
         "ppo_spcnn.py": "a3eb971bdc48",
-        "ppo_tile.py": "1f448557ba46",
+        "ppo_tile.py": "c75c53776183",
     },
 }
 LIBRARY_HASH = "e929be47736f"  # of this commit; see identity.hash_library

@@ -28,7 +28,7 @@ def test_gae_by_hand():
 def test_time_limit_bootstraps_and_death_does_not(script, monkeypatch):
     envs = CrafterVectorEnv(2, "SameStep", image_size=36, length=2)
     flags = {"num_envs": 2, "num_steps": 2, "minibatch_size": 2, "gamma": 0.5, "gae_lambda": 0.5, "image_size": 36}
-    flags |= {"egocentric": False, "long_coef": 1.0} if script is ppo_tile else {}
+    flags |= {"egocentric": False, "long_coef": 1.0, "inventory": False} if script is ppo_tile else {}
     args, agent, _, state = make_training_setup(script, envs, **flags)
     envs.batch.worlds["material"][1, 32, 33] = 7  # lava, below the second player
     forward = agent.forward

@@ -1,5 +1,6 @@
 """The tile agent's geometry, memory, learned tables and rewards, and the limits on its inputs."""
 
+import contextlib
 import itertools
 import math
 
@@ -34,10 +35,11 @@ def encode_grid(agent, grid, heading):
 class Driver:
     """Steps one environment with given actions, and updates the memory and the tables as a rollout does."""
 
-    def __init__(self, **flags):
+    def __init__(self, perturb=lambda frames: frames, **flags):
+        self.perturb = lambda frames: perturb(frames.int()).clamp(0, 255).byte()
         self.agent = make_agent(num_envs=1, **flags)
-        self.envs = CrafterVectorEnv(1, "SameStep", image_size=self.agent.args.image_size)
-        self.frames = torch.from_numpy(self.envs.reset(seed=0)[0])
+        self.envs = ppo_tile.make_envs(self.agent.args, 1)
+        self.frames = self.perturb(torch.from_numpy(self.envs.reset(seed=0)[0]))
         self.world = self.envs.batch.worlds[0]
         self.encoder = ObservationEncoder(self.agent, 1)
 
@@ -46,7 +48,8 @@ class Driver:
         actions = torch.tensor([action])
         observation = self.encoder.encode_frames(self.frames)
         env_actions = self.encoder.to_env_actions(observation, actions)
-        self.frames, rewards, dones = map(torch.from_numpy, self.envs.step(env_actions.numpy())[:3])
+        frames, rewards, dones = map(torch.from_numpy, self.envs.step(env_actions.numpy())[:3])
+        self.frames = self.perturb(frames)
         self.outcome = self.encoder.update_memory(observation, env_actions, self.frames, rewards, dones)
         changes = ppo_tile.update_tables(self.encoder, observation, actions, self.outcome, self.frames)
         self.encoder.reset_memory(dones)
@@ -99,13 +102,49 @@ def test_item_tile_changes_when_its_item_does(size):
     assert driver.encoder.memory.event_actions.nonzero()[:, 1].tolist() == [Action.DO]
 
 
-def test_each_item_image_has_its_own_hash():
-    envs = CrafterVectorEnv(10)
+@pytest.mark.parametrize("size", [54, 63, 72, 128])
+def test_image_size_is_accepted_if_its_counts_can_be_told_apart(size):
+    envs = CrafterVectorEnv(10, image_size=size)
     envs.reset(seed=0)
     envs.batch.worlds["player"]["inventory"] = np.arange(10)[:, None]
-    hashes = ppo_tile.hash_item_tiles(torch.from_numpy(envs.step([0] * 10)[0]))
-    assert not hashes[0].any()
-    assert [len(column.unique()) for column in hashes.T] == [10] * 16
+    tiles = ppo_tile.extract_item_tiles(torch.from_numpy(envs.step([0] * 10)[0]))
+    assert not tiles[0].any()
+    is_distinct = torch.equal(ppo_tile.is_same_image(tiles[:, None], tiles).any(-1), torch.eye(10, dtype=torch.bool))
+    with contextlib.nullcontext() if is_distinct else pytest.raises(ValueError, match="at least 63"):
+        make_agent(image_size=size)
+
+
+@pytest.mark.parametrize(
+    "perturb",
+    [
+        lambda frames: frames + torch.randint_like(frames, -2, 3),
+        lambda frames: frames + 2,
+        lambda frames: (0.98 * frames).round(),
+    ],
+    ids=["noise", "offset", "brightness"],
+)
+def test_small_pixel_changes_alter_no_effect_level_or_heading(perturb):
+    traces = []
+    for driver in Driver(), Driver(perturb=perturb):
+        trace = []
+        for action in [Action.DO] * 3 + [Action.NOOP] * 32 + [Action.SLEEP] + [1, 2, 3] * 5:
+            driver.use_tile(Material.TREE, action)
+            levels = driver.agent.levels.get_levels(driver.outcome.item_tiles)
+            trace.append(torch.cat([driver.outcome.effects, levels, driver.encoder.memory.heading], dim=1))
+        traces.append(torch.cat(trace))
+    assert traces[0][36, 17 + Item.WOOD] == 3 and traces[0][36, -1] == DOWN  # asleep, so the move is ignored
+    assert torch.equal(*traces)
+
+
+def test_levels_of_a_run_without_the_inventory_are_learned_later():
+    driver = Driver(inventory=False)
+    driver.step(Action.NOOP)
+    weights = driver.agent.state_dict()
+    driver = Driver()
+    driver.agent.load_state_dict(weights)
+    driver.world["player"]["thirst"] = 20
+    driver.step(Action.NOOP)
+    assert driver.agent.levels.get_levels(driver.outcome.item_tiles)[0, :4].tolist() == [0, 0, 1, 0]
 
 
 def test_occurrence_is_rewarded_once_per_episode_and_its_rarity_decays():
@@ -125,7 +164,7 @@ def test_levels_shaping_and_landmark_labels_by_hand():
     for _ in range(2):
         driver.world["player"]["thirst"] = 20
         driver.step(Action.NOOP)
-    levels = driver.agent.levels.get_levels(driver.outcome.item_hashes)[0]
+    levels = driver.agent.levels.get_levels(driver.outcome.item_tiles)[0]
     assert levels[[Item.WOOD, Item.WOOD_SWORD, Item.DRINK]].tolist() == [3, 1, 2]
     assert driver.use_tile(Material.WATER) == pytest.approx(0.5 * 2 / 9)
     counts = driver.agent.landmarks.example_counts
