@@ -24,7 +24,12 @@ import ppo_lstm
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(r"(?:^ *|`|&& )((?:python \S+\.py|benchmark/\w+\.sh)[^`#\n]*)", re.MULTILINE)
 TEXT = "\n".join(path.read_text(encoding="utf-8") for path in [*PAGES, *ROOT.glob("ppo_*.py")])
-TOOL_FUNCTIONS = {"record": "record_runs", "confirm": "confirm_score", "pictures": "draw_pictures"}
+TOOL_FUNCTIONS = {
+    "record": "record_runs",
+    "record_unfinished": "record_unfinished_run",
+    "confirm": "confirm_score",
+    "pictures": "draw_pictures",
+}
 
 
 def read_blocks(page, language):

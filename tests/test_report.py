@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import record
+import record_unfinished
 import report
 from conftest import ROOT, make_args, make_episode
 from internal import comparison, figures, formats, tables
@@ -162,6 +163,21 @@ def test_record_keeps_existing_bytes_and_adds_each_run_once(make_full_run):
     assert (result.experiment.notes, result.hardware) == ((), "=1+1")
     assert result.curve == runs.read_json(Path("runs/large-rollout/summary.json"))["curve"] != []
     assert len(load_results([Path("results.csv"), Path("runs")])) == 2
+
+
+def test_unfinished_run_is_recorded_up_to_its_checkpoint_and_the_longest_stays(short_run_dir):
+    run_dir = Path(shutil.copytree(short_run_dir, "run"))
+    summary = runs.read_json(run_dir / "summary.json")
+    (run_dir / "summary.json").unlink()
+    with (run_dir / "stats.jsonl").open("a") as file:
+        file.write('{"length": ')
+    path = Path("unfinished.jsonl")
+    record_unfinished.record_unfinished_run(run_dir, to=path)
+    entry = json.loads(path.read_text())
+    assert (entry["steps"], entry["score_so_far"], entry["curve"]) == (1024, summary["score"], summary["curve"])
+    path.write_text(json.dumps(entry | {"steps": 2048}))
+    record_unfinished.record_unfinished_run(run_dir, to=path)
+    assert json.loads(path.read_text())["steps"] == 2048
 
 
 def test_concurrent_record_calls_lose_no_row(make_full_run):
