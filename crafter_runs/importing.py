@@ -19,10 +19,10 @@ class LocalImports:
 
     def __init__(self, script: Path, paths: Collection[str] = ()) -> None:
         self.directory = str(script.parent)
-        local_paths = [*find_local_imports(script, script.parent), *map(Path, paths)]
+        is_released = find_release(script.name, hash_code(script))  # if so, it must load no file of its run directory
+        local_paths = [] if is_released else [*find_local_imports(script, script.parent), *map(Path, paths)]
         self.names = {path.parts[0].removesuffix(".py") for path in local_paths} - {script.stem}
-        # A release must not import other files of its run directory.
-        self.search_path = [] if find_release(script.name, hash_code(script)) else [self.directory]
+        self.search_path = [] if is_released else [self.directory]
         self.inactive_modules: dict[str, types.ModuleType] = {}
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:

@@ -28,6 +28,7 @@ import ppo_ca
 import ppo_cnn
 import ppo_tile
 from crafter_ood_env import SCORES, InputError, load_policy, runs
+from crafter_runs.importing import LocalImports
 
 ARCHIVED_RUNS = {  # the script, and the flags that it was given in addition to build_argv's
     "0.1.0": (ppo_cnn, {}),
@@ -124,6 +125,13 @@ def test_only_a_release_is_executed_unasked(old_run, run_main):
         with pytest.raises(SystemExit, match="has been edited"):
             run_main(ppo_cnn, *arguments)
     assert not Path("executed").exists()
+
+
+def test_release_loads_no_module_of_its_run_directory():
+    train_briefly(ppo_cnn, "run", total_timesteps=256)
+    Path("run/numpy.py").write_text("raise SystemExit")
+    imports = LocalImports(Path("run/ppo_cnn.py"), ["numpy.py"])
+    assert (imports.find_spec("numpy"), imports.search_path) == (None, [])
 
 
 def test_unfinished_old_run_without_its_checkpoint_is_refused(old_run, run_main):
