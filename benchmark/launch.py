@@ -137,6 +137,9 @@ def plan_jobs(definition: str, options: Options, extra_flags: list[str]) -> list
         memory_gb = 6.0 if has_trunk else 1.5
         job = Job(directory, script, argv, args.total_timesteps, memory_gb)
         templates[directory] = job, args
+    graph_directories = {
+        key for key, (job, _) in templates.items() if can_use_cuda_graphs(job.script, job.argv, options)
+    }
     jobs = []
     for seed in dict.fromkeys(options.seeds):  # seed by seed, so that every row gets a result early
         for directory, (template, args) in templates.items():
@@ -148,7 +151,7 @@ def plan_jobs(definition: str, options: Options, extra_flags: list[str]) -> list
             elif getattr(args, "init_from", None):
                 runs.read_config(Path(args.init_from.replace("{seed}", str(seed))))
             has_graph_flag = not is_saved or "cuda_graphs" in runs.read_config(run_dir)["flags"]
-            if has_graph_flag and can_use_cuda_graphs(template.script, template.argv, options):
+            if has_graph_flag and directory in graph_directories:
                 argv.insert(0, "--cuda-graphs")
             argv += ["--seed", str(seed), "--run-dir", str(run_dir)]
             jobs.append(template._replace(run_dir=run_dir, argv=argv))

@@ -1,5 +1,6 @@
 """The table scripts, locally and on Slurm."""
 
+import io
 import os
 import shlex
 import subprocess
@@ -92,7 +93,7 @@ def test_seed_placeholder_selects_each_source_run():
     assert [job.argv[job.argv.index("--init-from") + 1] for job in jobs] == ["source/1", "source/2"]
 
 
-def test_table_continues_after_a_failure_names_it_and_skips_finished_runs(tmp_path):
+def test_table_continues_after_a_failure_names_it_and_skips_finished_runs(tmp_path, monkeypatch, capsys):
     directory = tmp_path / "it's $(mine)"
     command = [ROOT / "benchmark/compare.sh", "--seeds", "1", "2", "--workers", "1", "--runs", directory, "--"]
     flags = build_argv(total_timesteps=256, **NO_EVALUATION_FLAGS)
@@ -103,7 +104,11 @@ def test_table_continues_after_a_failure_names_it_and_skips_finished_runs(tmp_pa
     assert result.returncode == 1
     assert "1 of 2 runs failed" in result.stderr and "seed1.log" in result.stderr
     assert [path.parent.name for path in directory.rglob("summary.json")] == ["seed2"]
-    (line,) = subprocess.check_output([command[0], "--dry-run", *command[1:]], text=True).splitlines()
+    monkeypatch.setattr(sys, "argv", ["launch.py", "--dry-run", *map(str, command[1:])])
+    monkeypatch.setattr(sys, "stdin", io.StringIO(read_definition("compare")))
+    monkeypatch.setattr(launch.signal, "signal", lambda *_: None)
+    launch.main()
+    (line,) = capsys.readouterr().out.splitlines()
     assert shlex.split(line)[-4:-2] == ["--seed", "1"]
 
 

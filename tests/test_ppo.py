@@ -8,8 +8,11 @@ from conftest import make_args, make_training_setup, run_update, train_briefly
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
+import ppo_ca
 import ppo_cnn
 import ppo_lstm
+import ppo_sa
+import ppo_spcnn
 import ppo_tile
 from crafter_ood_env import CrafterVectorEnv, runs
 
@@ -175,7 +178,8 @@ def reaches_success_rate(script, delay, rollouts, **flags):
     return False
 
 
-def test_each_agent_learns_to_follow_a_cue(script):
+@pytest.mark.parametrize("script", [ppo_cnn, ppo_spcnn, ppo_sa, ppo_ca, ppo_tile])
+def test_each_feed_forward_agent_learns_to_follow_a_cue(script):
     assert reaches_success_rate(script, delay=0, rollouts=60)
 
 

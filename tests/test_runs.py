@@ -94,8 +94,8 @@ def run_dir(finished_run_dir, tmp_path):
 
 @pytest.mark.usefixtures("shorten_evaluations")
 def test_resumed_run_equals_an_uninterrupted_one(script, monkeypatch):
-    flags = {"total_timesteps": 1280, "checkpoint_every": 512}
-    with interrupt_at(1280, monkeypatch):
+    flags = {"total_timesteps": 768, "checkpoint_every": 512, "abundance_train": "hard4"}  # for short episodes
+    with interrupt_at(768, monkeypatch):
         script.train_agent(make_args(script, run_dir="resumed", **flags))
     start_time = time.monotonic()
     script.train_agent(make_args(script, run_dir="uninterrupted", **flags))
