@@ -1,4 +1,5 @@
 import importlib
+import os
 import shlex
 import signal
 import sys
@@ -23,6 +24,11 @@ SMALL_MODEL_FLAGS = {
 SHORT_RUN_FLAGS = {"num_envs": 4, "num_steps": 64, "minibatch_size": 128, "update_epochs": 1, "total_timesteps": 1024}
 SHORT_RUN_FLAGS |= {"eval_every": 512, "eval_episodes": 2, "final_episodes": 2, "device": "cpu", "threads": 1}
 NO_EVALUATION_FLAGS = {"eval_every": 0, "final_episodes": 0}
+
+
+def pytest_configure():
+    """Give each worker and subprocess one thread: idle ones would spin on the other worker's core."""
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def make_args(script, **flags):

@@ -28,6 +28,7 @@ def enable_graphs(monkeypatch):
         yield enable
 
 
+@pytest.mark.extended
 def test_graphs_match_eager_execution_across_a_resume(script, enable_graphs, monkeypatch, tmp_path):
     enable_graphs(script)
     flags = {"cuda_graphs": True, "anneal_lr": True, "total_timesteps": 768, "checkpoint_every": 256}

@@ -93,6 +93,7 @@ def test_seed_placeholder_selects_each_source_run():
     assert [job.argv[job.argv.index("--init-from") + 1] for job in jobs] == ["source/1", "source/2"]
 
 
+@pytest.mark.extended
 def test_table_continues_after_a_failure_names_it_and_skips_finished_runs(tmp_path, monkeypatch, capsys):
     directory = tmp_path / "it's $(mine)"
     command = [ROOT / "benchmark/compare.sh", "--seeds", "1", "2", "--workers", "1", "--runs", directory, "--"]
@@ -112,6 +113,7 @@ def test_table_continues_after_a_failure_names_it_and_skips_finished_runs(tmp_pa
     assert shlex.split(line)[-4:-2] == ["--seed", "1"]
 
 
+@pytest.mark.extended
 def test_sigterm_stops_the_running_job_and_starts_no_other():
     process = subprocess.Popen(
         [ROOT / "benchmark/compare.sh", "--workers", "1", "--", "--device", "cpu", "--threads", "1"]

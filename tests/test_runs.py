@@ -104,6 +104,7 @@ def test_resumed_run_equals_an_uninterrupted_one(script, monkeypatch):
     assert_same_run("resumed", "uninterrupted")
 
 
+@pytest.mark.extended
 def test_resume_after_sigterm_and_after_sigkill_during_a_save(finished_run_dir, tmp_path):
     argv = build_argv(run_dir="run", total_timesteps=BUDGET, checkpoint_every=256)
     process = start_script(*argv)
@@ -270,6 +271,7 @@ def test_damaged_summary_is_named(run_dir, change):
             read()
 
 
+@pytest.mark.extended
 def test_full_disk_keeps_the_last_checkpoint(run_dir):
     (run_dir / "summary.json").unlink()
     checkpoint = (run_dir / "checkpoint.pt").read_bytes()
@@ -325,6 +327,7 @@ def test_init_from_loads_the_weights_and_groups_seeds_by_source(tmp_path):
     assert train_briefly(ppo_cnn, "tuned/2", init_from="source/2", **flags | {"total_timesteps": 512})["steps"] == 512
 
 
+@pytest.mark.extended
 def test_track_is_neutral_and_resumes_the_same_wandb_run(finished_run_dir, monkeypatch, tmp_path, capsys):
     for name in "CACHE", "CONFIG", "DATA":
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
@@ -379,6 +382,7 @@ def test_invalid_flag_gives_one_line_and_writes_nothing(script, argv, message, t
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.extended
 def test_copy_runs_from_another_directory(tmp_path):
     copy = shutil.copy(ROOT / "ppo_cnn.py", tmp_path / "my idea.py")
     output, _ = start_script(*build_argv(), script=copy).communicate()
